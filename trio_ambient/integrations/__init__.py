@@ -1,0 +1,1 @@
+"""One module for each optional outside library. The core imports none of them."""

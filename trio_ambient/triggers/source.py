@@ -1,0 +1,76 @@
+"""``EventSource``: anything that produces triggers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import trio
+
+from .._nursery import open_plain_nursery
+from ..errors import IntakeClosed
+from ..events import TriggerEvent
+from .delivery import Deliver
+from .subscription import Subscription
+
+FLUSH_SECONDS = 1.0
+
+
+class EventSource(ABC):
+    """Subclass this, set ``name`` and implement ``run``."""
+
+    name: str
+
+    rerun_failed: bool = True
+    """Whether delivering a failed trigger's id again asks for another run.
+
+    True suits senders that resend. A schedule sets it false, since every replica delivers
+    every tick.
+    """
+
+    @abstractmethod
+    async def run(
+        self, deliver: Deliver, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
+    ) -> None:
+        """Call ``task_status.started()`` once really watching, then ``deliver`` each trigger.
+
+        Raise set-up errors before ``started``. Return when there will be no more triggers.
+        Cancellation is the usual way to stop, and must release everything that was taken.
+        """
+
+    async def flush(self) -> None:  # noqa: B027 - most sources owe nothing
+        """Wait until senders have the replies that they are owed.
+
+        An orderly stop calls this after closing intake, and cancels ``run`` within a second.
+        """
+
+    @asynccontextmanager
+    async def subscribe(self) -> AsyncIterator[trio.abc.ReceiveChannel[TriggerEvent]]:
+        """Run the source for the length of an ``async with`` block and read its triggers.
+
+        Leaving the block, by any route, stops the source and releases what it held. If the
+        source fails, the block is cancelled and the error is raised, unwrapped.
+        """
+        with Subscription(self.name) as subscription:
+            async with open_plain_nursery() as nursery:
+                await nursery.start(self._feed, subscription)
+                yield subscription
+                subscription.end()
+                with trio.move_on_after(FLUSH_SECONDS):
+                    await self.flush()
+                nursery.cancel_scope.cancel()
+
+    async def _feed(
+        self, subscription: Subscription, *, task_status: trio.TaskStatus[None]
+    ) -> None:
+        await run_until_intake_closes(self, subscription.deliver, task_status=task_status)
+        subscription.end()
+
+
+async def run_until_intake_closes(
+    source: EventSource, deliver: Deliver, *, task_status: trio.TaskStatus[None]
+) -> None:
+    """A source need not catch ``IntakeClosed``: it is a request to stop, not a failure."""
+    try:
+        await source.run(deliver, task_status=task_status)
+    except* IntakeClosed:
+        pass
