@@ -1,0 +1,107 @@
+"""One step of a conversation."""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import attrs
+
+from .actions import EventActions
+from .content import Content, FunctionCall, FunctionResponse, Part
+from .ids import random_uuid
+from .metadata import (
+    CacheMetadata,
+    CitationMetadata,
+    FinishReason,
+    GroundingMetadata,
+    NodeInfo,
+    UsageMetadata,
+)
+from .value import Value
+
+
+def _now() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def _ids(ids: Iterable[str]) -> frozenset[str]:
+    if isinstance(ids, str):
+        raise TypeError(f"long_running_tool_ids is a collection of strings: write {{{ids!r}}}")
+    return frozenset(ids)
+
+
+@attrs.frozen(slots=False, repr=False, kw_only=True)
+class Event(Value):
+    """Something that a user, an agent or a tool said or did. Copy one with ``attrs.evolve``.
+
+    ``timestamp`` is integer milliseconds since the epoch.
+    """
+
+    id: str = attrs.field(factory=random_uuid, metadata={"generated": True})
+    invocation_id: str | None = None
+    author: str = ""
+    content: Content | None = None
+    actions: EventActions = attrs.field(factory=EventActions)
+    long_running_tool_ids: frozenset[str] = attrs.field(default=frozenset(), converter=_ids)
+    partial: bool = False
+    turn_complete: bool = False
+    error_code: str | None = None
+    error_message: str | None = None
+    finish_reason: FinishReason | str | None = None
+    usage_metadata: UsageMetadata | None = None
+    avg_log_probs: float | None = None
+    interrupted: bool = False
+    branch: str | None = None
+    grounding_metadata: GroundingMetadata | None = None
+    model_version: str | None = None
+    citation_metadata: CitationMetadata | None = None
+    cache_metadata: CacheMetadata | None = None
+    custom_metadata: Mapping[str, Any] | None = None
+    output: Any = None
+    node_info: NodeInfo | None = None
+    timestamp: int = attrs.field(factory=_now, metadata={"generated": True, "millis": True})
+
+    @property
+    def is_final_response(self) -> bool:
+        """Whether this event ends an agent's turn, and with it the model loop."""
+        if self.actions.skip_summarization or self.long_running_tool_ids:
+            return True
+        return not (
+            self.partial
+            or self.function_calls()
+            or self.function_responses()
+            or self.has_trailing_code_execution_result()
+        )
+
+    def content_text(self, separator: str = "", include_thoughts: bool = False) -> str:
+        """The text parts, joined; empty if there is no content."""
+        return self.content.text(separator, include_thoughts) if self.content else ""
+
+    def function_calls(self) -> list[FunctionCall]:
+        return [part.function_call for part in self._parts if part.function_call]
+
+    def function_responses(self) -> list[FunctionResponse]:
+        return [part.function_response for part in self._parts if part.function_response]
+
+    def has_trailing_code_execution_result(self) -> bool:
+        """Whether the last part is the result of running code, which the model has yet to see."""
+        parts = self._parts
+        return bool(parts) and parts[-1].code_execution_result is not None
+
+    def populate_client_function_call_id(self) -> Self:
+        """This event, with a new ``adk-<uuid>`` id on each function call that has none."""
+        if self.content is None or all(call.id for call in self.function_calls()):
+            return self
+        parts = map(_with_call_id, self.content.parts)
+        return attrs.evolve(self, content=attrs.evolve(self.content, parts=parts))
+
+    @property
+    def _parts(self) -> tuple[Part, ...]:
+        return self.content.parts if self.content else ()
+
+
+def _with_call_id(part: Part) -> Part:
+    call = part.function_call
+    if call is None or call.id:
+        return part
+    return attrs.evolve(part, function_call=attrs.evolve(call, id=f"adk-{random_uuid()}"))

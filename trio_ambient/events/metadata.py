@@ -1,0 +1,124 @@
+"""What a model or a workflow reports beside an event's content."""
+
+import enum
+
+import attrs
+
+from .value import Value
+
+
+class FinishReason(enum.StrEnum):
+    """Why a model stopped. A reason that is not listed here stays a plain string."""
+
+    FINISH_REASON_UNSPECIFIED = "FINISH_REASON_UNSPECIFIED"
+    STOP = "STOP"
+    MAX_TOKENS = "MAX_TOKENS"
+    SAFETY = "SAFETY"
+    RECITATION = "RECITATION"
+    LANGUAGE = "LANGUAGE"
+    OTHER = "OTHER"
+    BLOCKLIST = "BLOCKLIST"
+    PROHIBITED_CONTENT = "PROHIBITED_CONTENT"
+    SPII = "SPII"
+    MALFORMED_FUNCTION_CALL = "MALFORMED_FUNCTION_CALL"
+    UNEXPECTED_TOOL_CALL = "UNEXPECTED_TOOL_CALL"
+
+
+@attrs.frozen(slots=False, repr=False, kw_only=True)
+class UsageMetadata(Value):
+    """The tokens of one model call. ``None`` means that the provider did not say."""
+
+    prompt_token_count: int | None = None
+    candidates_token_count: int | None = None
+    total_token_count: int | None = None
+    thoughts_token_count: int | None = None
+    cached_content_token_count: int | None = None
+    tool_use_prompt_token_count: int | None = None
+
+
+@attrs.frozen(slots=False, repr=False)
+class NodeInfo(Value):
+    """The activation of a workflow node that emitted an event, such as ``wf@1/step@1``."""
+
+    path: str = ""
+    output_for: tuple[str, ...] = attrs.field(default=(), converter=tuple[str, ...], kw_only=True)
+    message_as_output: bool = attrs.field(default=False, kw_only=True)
+
+
+@attrs.frozen(slots=False, repr=False, kw_only=True)
+class CacheMetadata(Value):
+    """The state of a context cache. Its two times are integer milliseconds."""
+
+    fingerprint: str
+    contents_count: int
+    cache_name: str | None = None
+    expire_time: int | None = attrs.field(default=None, metadata={"millis": True})
+    invocations_used: int | None = None
+    created_at: int | None = attrs.field(default=None, metadata={"millis": True})
+
+
+@attrs.frozen(slots=False, repr=False, kw_only=True)
+class Citation(Value):
+    """The source of a span of the answer."""
+
+    uri: str | None = None
+    title: str | None = None
+    license: str | None = None
+    start_index: int | None = None
+    end_index: int | None = None
+
+
+@attrs.frozen(slots=False, repr=False, kw_only=True)
+class CitationMetadata(Value):
+    """The sources that an answer quotes."""
+
+    citations: tuple[Citation, ...] = attrs.field(default=(), converter=tuple[Citation, ...])
+
+
+@attrs.frozen(slots=False, repr=False, kw_only=True)
+class GroundingSource(Value):
+    """A web page or a retrieved document."""
+
+    uri: str | None = None
+    title: str | None = None
+    text: str | None = None
+
+
+@attrs.frozen(slots=False, repr=False, kw_only=True)
+class GroundingChunk(Value):
+    """One piece of evidence, from the web or from retrieval."""
+
+    web: GroundingSource | None = None
+    retrieved_context: GroundingSource | None = None
+
+
+@attrs.frozen(slots=False, repr=False, kw_only=True)
+class GroundingSegment(Value):
+    """A span of the answer."""
+
+    text: str | None = None
+    part_index: int | None = None
+    start_index: int | None = None
+    end_index: int | None = None
+
+
+@attrs.frozen(slots=False, repr=False, kw_only=True)
+class GroundingSupport(Value):
+    """Which chunks back a segment, and how strongly."""
+
+    segment: GroundingSegment | None = None
+    grounding_chunk_indices: tuple[int, ...] = attrs.field(default=(), converter=tuple[int, ...])
+    confidence_scores: tuple[float, ...] = attrs.field(default=(), converter=tuple[float, ...])
+
+
+@attrs.frozen(slots=False, repr=False, kw_only=True)
+class GroundingMetadata(Value):
+    """The searches and evidence behind an answer."""
+
+    web_search_queries: tuple[str, ...] = attrs.field(default=(), converter=tuple[str, ...])
+    grounding_chunks: tuple[GroundingChunk, ...] = attrs.field(
+        default=(), converter=tuple[GroundingChunk, ...]
+    )
+    grounding_supports: tuple[GroundingSupport, ...] = attrs.field(
+        default=(), converter=tuple[GroundingSupport, ...]
+    )

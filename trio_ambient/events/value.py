@@ -1,0 +1,30 @@
+"""What every part of an event has in common."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+
+@attrs.frozen(slots=False, repr=False)  # frozen classes are built faster without slots
+class Value:
+    """``extra`` holds the wire fields that the class does not model, so that they survive."""
+
+    extra: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True)
+
+    def __repr__(self) -> str:
+        """Show only the fields that say something: most of them never do."""
+        shown = (
+            f"{field.name}={value!r}"
+            for field in sorted(attrs.fields(type(self)), key=lambda field: field.inherited)
+            if (value := getattr(self, field.name)) != default_of(field)
+        )
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def default_of(field: "attrs.Attribute[Any]") -> Any:
+    """A field's default; ``attrs.NOTHING`` if it has none, or a new one each time like an id."""
+    if field.metadata.get("generated"):
+        return attrs.NOTHING
+    factory = getattr(field.default, "factory", None)
+    return factory() if factory else field.default
