@@ -1,0 +1,94 @@
+"""What an agent sees of its turn, and how it speaks."""
+
+from collections.abc import Awaitable, Callable, MutableMapping
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import trio
+
+from ..events import Content, Event, TriggerEvent
+from ..sessions import Session, SessionService
+from ..sessions.state import State
+
+if TYPE_CHECKING:
+    from .agent import Agent
+
+Emit = Callable[[Event], Awaitable[object]]
+
+
+def as_event(item: Event | str, author: str, invocation_id: str, branch: str | None) -> Event:
+    """Text becomes an event. An event gets whichever of the three stamps it lacks."""
+    if isinstance(item, str):
+        content = Content.from_text(item, role="model")
+        return Event(author=author, invocation_id=invocation_id, branch=branch, content=content)
+    if not isinstance(item, Event):
+        raise TypeError(f"an agent can emit an Event or a str, not {type(item).__name__}")
+    if item.author and item.invocation_id and (item.branch or not branch):
+        return item
+    return attrs.evolve(
+        item,
+        author=item.author or author,
+        invocation_id=item.invocation_id or invocation_id,
+        branch=item.branch or branch,
+    )
+
+
+@attrs.define
+class Turn:
+    """What all the agents of one invocation share."""
+
+    invocation_id: str
+    user_content: Content
+    trigger: TriggerEvent | None
+    session: Session
+    sessions: SessionService
+    state: State
+    pass_on: Emit
+    # Parallel agents take turns, so that events are stored and passed on in one order.
+    _speaking: trio.StrictFIFOLock = attrs.field(factory=trio.StrictFIFOLock, init=False)
+
+    async def publish(self, event: Event) -> Event:
+        async with self._speaking:
+            if not event.partial:
+                event = await self.sessions.append(self.session, self.state.load_onto(event))
+                self.state.mark_saved()
+            await self.pass_on(event)
+        return event
+
+
+@attrs.frozen(slots=False)
+class Context:
+    """One agent's view of a turn. A ``Runner`` makes it."""
+
+    _turn: Turn = attrs.field(repr=False)
+    agent: "Agent"
+    branch: str | None = None
+
+    @property
+    def invocation_id(self) -> str:
+        return self._turn.invocation_id
+
+    @property
+    def user_content(self) -> Content:
+        return self._turn.user_content
+
+    @property
+    def trigger(self) -> TriggerEvent | None:
+        return self._turn.trigger
+
+    @property
+    def session(self) -> Session:
+        return self._turn.session
+
+    @property
+    def state(self) -> MutableMapping[str, Any]:
+        """Assignments and deletions are stored with the next event, or with a closing one."""
+        return self._turn.state
+
+    async def emit(self, item: Event | str) -> Event:
+        """Stamp an event, store it, apply its state change, pass it on, and return it.
+
+        If cancelled, the event is stored whole or not at all, and may not have been passed on.
+        """
+        event = as_event(item, self.agent.name, self._turn.invocation_id, self.branch)
+        return await self._turn.publish(event)

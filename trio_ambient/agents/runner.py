@@ -1,0 +1,135 @@
+"""``Runner``: gives an agent its turns, on sessions."""
+
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Protocol
+
+import trio
+
+from .._nursery import open_plain_nursery
+from ..errors import AmbientError
+from ..events import Content, Event, TriggerEvent
+from ..sessions import InMemorySessionService, Session, SessionService
+from ..sessions.session import session_not_found
+from ..sessions.state import State
+from .agent import Agent
+from .context import Context, Emit, Turn
+from .stream import EventStream
+from .turns import SessionTurn
+
+
+class AgentInvoker(Protocol):
+    """Whatever an ambient agent can hand a turn to.
+
+    It may also have ``agent``, which names it in logs, and ``async discard_session(user_id,
+    session_id)``, which is how per-trigger sessions are kept to their bound.
+    """
+
+    async def invoke(
+        self,
+        user_id: str,
+        session_id: str,
+        content: Content,
+        *,
+        emit: Emit,
+        trigger: TriggerEvent | None = None,
+        invocation_id: str | None = None,
+    ) -> None:
+        """Take one turn, creating the session if need be, and ``await emit`` each event."""
+
+
+class Runner:
+    """Turns on one session run one at a time, in order of arrival. Others run alongside."""
+
+    def __init__(
+        self, agent: Agent, *, app_name: str, sessions: SessionService | None = None
+    ) -> None:
+        self.agent = agent
+        self.app_name = app_name
+        self.sessions: SessionService = InMemorySessionService() if sessions is None else sessions
+
+    async def invoke(
+        self,
+        user_id: str,
+        session_id: str,
+        content: Content | str,
+        *,
+        emit: Emit,
+        trigger: TriggerEvent | None = None,
+        invocation_id: str | None = None,
+    ) -> None:
+        """Take one turn in the calling task, creating the session if it is missing.
+
+        The user's message is stored once per ``invocation_id``, so a retry does not repeat it.
+        If cancelled, the session keeps the whole events emitted so far, and is free again.
+        """
+        async with self._hold(user_id, session_id):
+            session = await self._get_or_create(user_id, session_id)
+            await self._take_turn(session, content, emit, trigger, invocation_id)
+
+    @asynccontextmanager
+    async def run(
+        self, user_id: str, session_id: str, content: Content | str
+    ) -> AsyncIterator[trio.abc.ReceiveChannel[Event]]:
+        """Take one turn on an existing session, and read its events inside ``async with``.
+
+        The turn's error, ``session.not_found`` included, is raised from the stream. Leaving the
+        block early, or being cancelled, cancels the turn and waits for its clean-up.
+        """
+        stream = EventStream()
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(stream.feed, partial(self._resume, user_id, session_id, content))
+            yield stream
+            nursery.cancel_scope.cancel()
+
+    async def discard_session(self, user_id: str, session_id: str) -> None:
+        """Delete a per-trigger session, unless the service expires those itself."""
+        if not getattr(self.sessions, "expires_per_trigger_sessions", False):
+            await self.sessions.delete(self.app_name, user_id, session_id)
+
+    def _hold(self, user_id: str, session_id: str) -> SessionTurn:
+        return SessionTurn((id(self.sessions), self.app_name, user_id, session_id))
+
+    async def _resume(
+        self, user_id: str, session_id: str, content: Content | str, emit: Emit
+    ) -> None:
+        async with self._hold(user_id, session_id):
+            session = await self.sessions.get(self.app_name, user_id, session_id)
+            if session is None:
+                raise session_not_found(self.app_name, user_id, session_id)
+            await self._take_turn(session, content, emit, None, None)
+
+    async def _get_or_create(self, user_id: str, session_id: str) -> Session:
+        address = (self.app_name, user_id, session_id)
+        if session := await self.sessions.get(*address):
+            return session
+        try:
+            return await self.sessions.create(*address)
+        except AmbientError as error:
+            # Another process may have created it in between.
+            if error.code == "session.exists" and (session := await self.sessions.get(*address)):
+                return session
+            raise
+
+    async def _take_turn(
+        self,
+        session: Session,
+        content: Content | str,
+        emit: Emit,
+        trigger: TriggerEvent | None,
+        invocation_id: str | None,
+    ) -> None:
+        if isinstance(content, str):
+            content = Content.from_text(content)
+        invocation_id = invocation_id or f"e-{uuid.uuid4()}"
+        if not any(event.invocation_id == invocation_id for event in reversed(session.events)):
+            message = Event(author="user", invocation_id=invocation_id, content=content)
+            await self.sessions.append(session, message)
+        state = State(session)
+        turn = Turn(invocation_id, content, trigger, session, self.sessions, state, emit)
+        ctx = Context(turn, self.agent)
+        await self.agent.run(ctx)
+        if state.has_unsaved:
+            await ctx.emit(Event())
