@@ -1,6 +1,7 @@
 """Runs a user's function so that ``yield x`` means exactly ``await emit(x)``."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from types import CoroutineType
 from typing import Any
 
 from ..events import Event
@@ -12,7 +13,7 @@ EmitItem = Callable[[Event | str], Awaitable[object]]
 
 
 async def drive(emitting: Emitting, emit: EmitItem) -> None:
-    if hasattr(emitting, "__await__"):
+    if isinstance(emitting, (CoroutineType, Awaitable)):  # the first is only a faster test
         if (result := await emitting) is not None:
             await emit(result)
     elif isinstance(emitting, AsyncGenerator):

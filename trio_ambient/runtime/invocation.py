@@ -1,0 +1,54 @@
+"""Gives a trigger to an ``AgentInvoker``."""
+
+from collections import OrderedDict
+
+from ..agents import AgentInvoker
+from ..sessions.session import PER_TRIGGER_PREFIX
+from .job import Job, invocation_id
+from .policy import RunnerTriggerConfig
+from .run import Run
+
+
+class Invocations:
+    def __init__(self, invoker: AgentInvoker, config: RunnerTriggerConfig) -> None:
+        self._invoker = invoker
+        self._config = config
+        self._discard = getattr(invoker, "discard_session", None)
+        self._idle_sessions: OrderedDict[str, None] = OrderedDict()  # per-trigger, oldest first
+        self._busy_sessions = 0
+
+    async def __call__(self, job: Job, run: Run) -> None:
+        invocation = invocation_id(job.trigger)
+        if job.session is not None:
+            await self._invoke(run, job.session, invocation)
+            return
+        session = PER_TRIGGER_PREFIX + invocation
+        self._idle_sessions.pop(session, None)
+        self._busy_sessions += 1
+        try:
+            await self._discard_oldest()
+            await self._invoke(run, session, invocation)
+        finally:
+            self._busy_sessions -= 1
+            self._idle_sessions[session] = None
+
+    async def _invoke(self, run: Run, session: str, invocation: str) -> None:
+        await self._invoker.invoke(
+            self._config.user_id,
+            session,
+            self._config.content_for(run.trigger),
+            emit=run.emit,
+            trigger=run.trigger,
+            invocation_id=invocation,
+        )
+
+    async def _discard_oldest(self) -> None:
+        idle, keep = self._idle_sessions, self._config.session_policy.keep
+        while idle and len(idle) + self._busy_sessions > keep:
+            session, _ = idle.popitem(last=False)
+            try:
+                if self._discard is not None:
+                    await self._discard(self._config.user_id, session)
+            except BaseException:
+                idle[session] = None  # a later run tries again
+                raise

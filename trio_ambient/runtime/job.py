@@ -1,0 +1,53 @@
+"""A trigger on its way through a queue, and how an attempt at it can end."""
+
+import enum
+import hashlib
+import uuid
+
+import attrs
+import trio
+
+from ..events import TriggerEvent
+
+
+class Outcome(enum.StrEnum):
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+@attrs.frozen
+class Ending:
+    outcome: Outcome
+    error: BaseException | None = None
+    retry_in: float | None = None
+
+
+class Stop(enum.Enum):
+    """Why a queue cancelled a run."""
+
+    REPLACED = "replaced by a newer trigger"
+    LEASE_LOST = "its lease was lost"
+
+
+@attrs.define(eq=False)
+class Job:
+    trigger: TriggerEvent
+    rerun_failed: bool = True
+    key: str | None = None
+    session: str | None = None  # only one that other triggers may use too
+    unsorted: bool = False  # `accept` or a key function raised
+    attempt: int = 0
+    scope: trio.CancelScope | None = None  # set while claimed
+    stopped: Stop | None = None
+
+    def stop(self, reason: Stop) -> None:
+        if self.scope is not None and self.stopped is None:
+            self.stopped = reason
+            self.scope.cancel(reason.value)
+
+
+def invocation_id(trigger: TriggerEvent) -> str:
+    """The same for every attempt, in any process. A later delivery of the id gets another."""
+    identity = ascii((trigger.source, trigger.id, trigger.received_at.timestamp()))
+    return f"e-{uuid.UUID(bytes=hashlib.blake2s(identity.encode(), digest_size=16).digest())}"

@@ -1,0 +1,5 @@
+"""The default queue, which lasts as long as one ``AmbientAgent.run``."""
+
+from .backlog import MemoryBacklog
+
+__all__ = ["MemoryBacklog"]

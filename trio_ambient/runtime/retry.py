@@ -1,0 +1,47 @@
+"""Whether a failed run gets another attempt, and when."""
+
+import random
+from collections.abc import Callable
+
+import attrs
+from attrs.validators import ge, instance_of
+
+from .._nursery import leaves
+
+ErrorTypes = type[Exception] | tuple[type[Exception], ...]
+
+
+@attrs.frozen
+class Retry:
+    """Up to ``attempts`` tries in all, with exponential backoff.
+
+    Each delay is stretched by a random fraction of up to ``jitter``, and never exceeds
+    ``max_delay``. ``on`` chooses the errors: a type, a tuple of types, or a predicate. Of an
+    exception group, one chosen member is enough.
+    """
+
+    attempts: int = attrs.field(validator=[instance_of(int), ge(1)])
+    initial_delay: float = attrs.field(default=1.0, validator=ge(0))
+    multiplier: float = attrs.field(default=2.0, validator=ge(1), kw_only=True)
+    max_delay: float = attrs.field(validator=ge(0), kw_only=True)
+    jitter: float = attrs.field(default=0.1, validator=ge(0), kw_only=True)
+    on: ErrorTypes | Callable[[BaseException], bool] = attrs.field(default=Exception, kw_only=True)
+
+    @max_delay.default
+    def _five_minutes_or_the_first_delay(self) -> float:
+        return max(300.0, self.initial_delay)
+
+    def delay_after(self, attempt: int, error: BaseException) -> float | None:
+        """Seconds until the next attempt, or ``None`` if there is to be none."""
+        if attempt >= self.attempts or not any(map(self._chooses, leaves(error))):
+            return None
+        try:
+            delay = self.initial_delay * float(self.multiplier) ** (attempt - 1)
+        except OverflowError:
+            return self.max_delay
+        return min(delay * (1 + random.uniform(0, self.jitter)), self.max_delay)
+
+    def _chooses(self, error: BaseException) -> bool:
+        if isinstance(self.on, type | tuple):
+            return isinstance(error, self.on)
+        return self.on(error)
