@@ -1,5 +1,6 @@
 """Frozen values and their codec. No I/O, no Trio."""
 
+from . import wire
 from .actions import EventActions
 from .content import (
     Blob,
@@ -50,4 +51,5 @@ __all__ = [
     "Part",
     "TriggerEvent",
     "UsageMetadata",
+    "wire",
 ]

@@ -30,6 +30,12 @@ def _ids(ids: Iterable[str]) -> frozenset[str]:
     return frozenset(ids)
 
 
+def _none_if_empty(info: NodeInfo | None) -> NodeInfo | None:
+    if info is not None and (info.path or info.output_for or info.message_as_output or info.extra):
+        return info
+    return None
+
+
 @attrs.frozen(slots=False, repr=False, kw_only=True)
 class Event(Value):
     """Something that a user, an agent or a tool said or did. Copy one with ``attrs.evolve``.
@@ -58,7 +64,7 @@ class Event(Value):
     cache_metadata: CacheMetadata | None = None
     custom_metadata: Mapping[str, Any] | None = None
     output: Any = None
-    node_info: NodeInfo | None = None
+    node_info: NodeInfo | None = attrs.field(default=None, converter=_none_if_empty)
     timestamp: int = attrs.field(factory=_now, metadata={"generated": True, "millis": True})
 
     @property

@@ -1,0 +1,154 @@
+"""The values at the ends of the tree: scalars, times, bytes and free-form JSON."""
+
+import base64
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self
+
+MAX_DEPTH = 256  # well inside the recursion limit, so what was written can always be read
+_INT_BOUND = 10**4300  # Python refuses to parse longer integers
+_ALWAYS_FINE = {str, bool, type(None)}
+_FIRST_MILLI, LAST_MILLI = -62_135_596_800_000, 253_402_300_799_000  # the years 1 to 9999
+SECONDS_BELOW = 100_000_000_000  # the year 5138 in seconds, but 1973 in milliseconds
+
+
+class FieldError(Exception):
+    """A bad value. Its path is filled in on the way up, so good values cost nothing."""
+
+    def __init__(self, problem: str, *path: str | int) -> None:
+        self.problem = problem
+        self.path = path
+
+    def under(self, step: str | int) -> Self:
+        self.path = (step, *self.path)
+        return self
+
+    def __str__(self) -> str:
+        # ascii(): keys are users' text, on its way to a log or a terminal.
+        steps = [
+            f".{step}" if isinstance(step, str) and step.isidentifier() else f"[{step!a}]"
+            for step in self.path
+        ]
+        if len(steps) > 12:
+            steps[12:] = ["..."]
+        return f"{''.join(steps).removeprefix('.') or 'the event'} {self.problem}"
+
+
+def wrong_type(value: object, expected: str) -> FieldError:
+    # The value itself may be a secret.
+    return FieldError(
+        f"must be {expected}, not {'null' if value is None else type(value).__name__}"
+    )
+
+
+def scalar(kind: type | tuple[type, ...], expected: str) -> Callable[[Any], Any]:
+    """A check that passes values of ``kind`` through. Nothing is coerced."""
+
+    def check(value: Any) -> Any:
+        if not isinstance(value, kind) or (kind is not bool and isinstance(value, bool)):
+            raise wrong_type(value, expected)
+        return json_value(value)
+
+    return check
+
+
+string = scalar(str, "a string")
+boolean = scalar(bool, "a boolean")
+number = scalar((int, float), "a number")
+_integer = scalar(int, "an integer")
+
+
+def integer(value: Any) -> Any:
+    return value if type(value) is int and abs(value) < _INT_BOUND else _integer(value)
+
+
+def json_value(value: Any, room: int = MAX_DEPTH) -> Any:
+    """Pass a free-form value through, if JSON would give it back unchanged."""
+    if type(value) is dict:
+        items: Iterable[tuple[Any, Any]] = value.items()
+        keyed = True
+    elif isinstance(value, (list, tuple)):
+        items, keyed = enumerate(value), False
+    elif isinstance(value, float):
+        if not math.isfinite(value):
+            raise FieldError(f"is {value}, which JSON cannot hold")
+        return value
+    elif isinstance(value, int):
+        if abs(value) >= _INT_BOUND:
+            raise FieldError("has more than 4300 digits")
+        return value
+    elif value is None or isinstance(value, str):
+        return value
+    elif isinstance(value, Mapping):
+        items, keyed = value.items(), True
+    else:
+        raise FieldError(f"is of type {type(value).__name__}, which JSON cannot hold")
+
+    if not room:
+        raise FieldError(f"contains itself, or is nested more than {MAX_DEPTH} deep")
+    for key, item in items:
+        if keyed and not isinstance(key, str):
+            raise FieldError(f"has a key of type {type(key).__name__}; JSON's keys are strings")
+        kind = type(item)
+        if kind in _ALWAYS_FINE or (kind is int and abs(item) < _INT_BOUND):
+            continue
+        try:
+            json_value(item, room - 1)
+        except FieldError as error:
+            raise error.under(key) from None
+    return value
+
+
+def json_object(value: Any) -> Any:
+    if type(value) is not dict and not isinstance(value, Mapping):
+        raise wrong_type(value, "an object")
+    return json_value(value) if value else {}
+
+
+def parsed_object(value: Any) -> Any:
+    """Like ``json_object``, but what a parser made needs no look inside."""
+    if type(value) is not dict:
+        raise wrong_type(value, "an object")
+    return value
+
+
+def walk(tree: Any, *path: str | int) -> Iterator[tuple[Any, tuple[str | int, ...]]]:
+    """Every key and scalar of a tree, with its path."""
+    if isinstance(tree, Mapping):
+        for key, item in tree.items():
+            yield key, (*path, key)
+            yield from walk(item, *path, key)
+    elif isinstance(tree, list | tuple):
+        for index, item in enumerate(tree):
+            yield from walk(item, *path, index)
+    else:
+        yield tree, path
+
+
+def refuse_surrogates(tree: Any) -> None:
+    """For the dialects whose JSON parser takes only whole Unicode characters."""
+    for leaf, path in walk(tree):
+        if isinstance(leaf, str):
+            try:
+                leaf.encode()
+            except UnicodeEncodeError:
+                raise FieldError("holds a lone surrogate", *path) from None
+
+
+def millis(value: Any, scale: int = 1) -> int:
+    """A number of units of ``scale`` milliseconds, to the nearest millisecond with ties upward."""
+    scaled = number(value) * scale
+    if not _FIRST_MILLI <= scaled <= LAST_MILLI:
+        raise FieldError("is outside the years 1 to 9999")
+    return math.floor(scaled + 0.5)  # type: ignore[no-any-return]
+
+
+def read_bytes(value: Any) -> bytes:
+    """Base64 in either alphabet, padded or not, or the signed bytes that old ADK Kotlin wrote."""
+    try:
+        if isinstance(value, list):
+            return b"".join(integer(byte).to_bytes(signed=True) for byte in value)
+        text = string(value).rstrip("=")
+        return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
+    except (ValueError, OverflowError):
+        raise FieldError("is not base64") from None
