@@ -1,0 +1,103 @@
+"""``WebhookServer``: a port that one or more webhook triggers answer on."""
+
+import ipaddress
+import os
+import socket
+import ssl
+
+import trio
+
+from ...errors import AmbientError
+from .engines import load_engine
+from .limits import Limits
+from .listener import Listener
+from .routes import Routes
+
+_DEFAULT = Limits()
+
+
+class WebhookServer:
+    """Pass one to several ``WebhookTrigger``s in place of a port, or to one for its settings.
+
+    It has no task of its own. The port is bound while any of its triggers runs, and the one that
+    started first owns the connections. If that one stops, they close, and the next takes over.
+    """
+
+    def __init__(
+        self,
+        port: int,
+        *,
+        host: str = "127.0.0.1",
+        engine: str = "hypercorn",
+        tls: ssl.SSLContext | None = None,
+        health_path: str | None = None,
+        max_connections: int = _DEFAULT.max_connections,
+        header_timeout: float = _DEFAULT.header_timeout,
+        body_timeout: float = _DEFAULT.body_timeout,
+        reply_timeout: float = _DEFAULT.reply_timeout,
+    ) -> None:
+        if not isinstance(port, int) or not 0 <= port <= 65535:
+            raise ValueError(f"port must be an integer from 0 to 65535, not {port!r}")
+        limits = Limits(
+            max_connections=max_connections,
+            header_timeout=header_timeout,
+            body_timeout=body_timeout,
+            reply_timeout=reply_timeout,
+        )
+        self._host = "127.0.0.1" if host == "localhost" else host or "0.0.0.0"
+        self._port = port
+        self._scheme = "http" if tls is None else "https"
+        self._routes = Routes(health_path)
+        self._listener = Listener(load_engine(engine), self._routes, limits, tls)
+        self._socket: socket.socket | None = None
+        self._users = 0
+        self._accepting = trio.StrictFIFOLock()
+
+    @property
+    def port(self) -> int | None:
+        """The bound port, or ``None`` while not listening."""
+        return None if self._socket is None else int(self._socket.getsockname()[1])
+
+    @property
+    def url(self) -> str | None:
+        host = f"[{self._host}]" if ":" in self._host else self._host
+        return None if self._socket is None else f"{self._scheme}://{host}:{self.port}"
+
+    def _why_verify(self) -> str | None:
+        try:
+            if ipaddress.ip_address(self._host).is_loopback:
+                return None
+        except ValueError:
+            pass  # a name, which may resolve to anything
+        return f"other machines can reach {self._host!r}: pass `verifier=`, or use 127.0.0.1"
+
+    async def _serve(self, task_status: trio.TaskStatus[None]) -> None:
+        listening = await self._bind()
+        self._users += 1
+        try:
+            task_status.started()
+            async with self._accepting:
+                await self._listener.serve(listening)
+        finally:
+            self._users -= 1
+            if not self._users:
+                self._socket = None
+                trio.lowlevel.notify_closing(listening)
+                listening.close()
+
+    async def _bind(self) -> socket.socket:
+        try:
+            found = await trio.socket.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
+            if self._socket is None:
+                family, *_, address = found[0]
+                self._socket = socket.create_server(
+                    address, family=family, backlog=4096, dualstack_ipv6=self._host == "::"
+                )
+                self._socket.setblocking(False)
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            raise AmbientError(
+                "agent.ambient.webhook_bind_failed",
+                f"cannot listen on {self._host} port {self._port}: {cause}",
+            ) from error
+        return self._socket
