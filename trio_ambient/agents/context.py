@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import trio
 
-from ..events import Content, Event, TriggerEvent
+from ..events import Content, Event, NodeInfo, TriggerEvent
 from ..sessions import Session, SessionService
 from ..sessions.state import State
 
 if TYPE_CHECKING:
     from .agent import Agent
+    from .teams.progress import Progress
 
 Emit = Callable[[Event], Awaitable[object]]
 
@@ -44,6 +45,7 @@ class Turn:
     sessions: SessionService
     state: State
     pass_on: Emit
+    progress: "Progress | None" = attrs.field(default=None, init=False)  # read on first need
     # Parallel agents take turns, so that events are stored and passed on in one order.
     _speaking: trio.StrictFIFOLock = attrs.field(factory=trio.StrictFIFOLock, init=False)
 
@@ -58,11 +60,17 @@ class Turn:
 
 @attrs.frozen(slots=False)
 class Context:
-    """One agent's view of a turn. A ``Runner`` makes it."""
+    """One agent's view of a turn. A ``Runner`` makes it.
+
+    For an agent that another one runs, ``path`` names this step, such as ``review@1/critic@2``,
+    and ``input`` is the output of the step before.
+    """
 
     _turn: Turn = attrs.field(repr=False)
     agent: "Agent"
     branch: str | None = None
+    path: str | None = None
+    input: Any = attrs.field(default=None, repr=False)
 
     @property
     def invocation_id(self) -> str:
@@ -91,4 +99,6 @@ class Context:
         If cancelled, the event is stored whole or not at all, and may not have been passed on.
         """
         event = as_event(item, self.agent.name, self._turn.invocation_id, self.branch)
+        if self.path is not None and event.node_info is None:
+            event = attrs.evolve(event, node_info=NodeInfo(self.path))
         return await self._turn.publish(event)

@@ -1,1 +1,8 @@
-__all__: list[str] = []
+"""The agent that asks a model, and its tools."""
+
+from .agent import LlmAgent
+from .function_tool import FunctionTool
+from .model import Model, ModelRequest
+from .tools import Tool, ToolContext, ToolError
+
+__all__ = ["FunctionTool", "LlmAgent", "Model", "ModelRequest", "Tool", "ToolContext", "ToolError"]

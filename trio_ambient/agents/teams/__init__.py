@@ -1,1 +1,5 @@
-__all__: list[str] = []
+"""Agents made of other agents."""
+
+from .teams import LoopAgent, ParallelAgent, SequentialAgent
+
+__all__ = ["LoopAgent", "ParallelAgent", "SequentialAgent"]

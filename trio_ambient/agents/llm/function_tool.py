@@ -1,0 +1,45 @@
+"""A typed function as a tool."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from ...errors import missing_extra
+from .threads import run_in_thread
+from .tools import Tool, ToolContext
+
+
+class FunctionTool(Tool):
+    """The signature and docstring of ``fn`` are the schema. A sync ``fn`` runs in a thread.
+
+    A ``long_running`` function only starts something. The agent then waits, and a later turn
+    brings the result.
+    """
+
+    def __init__(
+        self, fn: Callable[..., Any], *, name: str | None = None, long_running: bool = False
+    ) -> None:
+        try:
+            from .signature import Signature
+        except ModuleNotFoundError as error:
+            raise missing_extra("tools", "A function as a tool") from error
+        self._fn = fn
+        self._signature = signature = Signature(fn)
+        super().__init__(
+            name or signature.name,
+            signature.description,
+            signature.schema,
+            long_running=long_running,
+        )
+
+    async def call(self, args: Mapping[str, Any], ctx: ToolContext) -> Mapping[str, Any]:
+        """Cancellation interrupts an async function, and waits up to 5 s for a sync one."""
+        bound = partial(self._fn, **self._signature.bind(args, ctx))
+        is_async = inspect.iscoroutinefunction(self._fn)
+        result = bound() if is_async else await run_in_thread(bound, self.name)
+        if inspect.isawaitable(result):  # a sync wrapper may have hidden an async function
+            result = await result
+        if result is None and self.long_running:
+            return {"status": "pending"}
+        return self._signature.as_response(result)

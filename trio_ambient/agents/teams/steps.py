@@ -1,0 +1,60 @@
+"""Runs one agent as a step of another."""
+
+from typing import Any
+
+import attrs
+import trio
+
+from ...events import Event, EventActions, NodeInfo
+from ..agent import Agent
+from ..context import Context
+from .progress import Progress, Step
+
+
+def path_of(ctx: Context) -> str:
+    return ctx.path or f"{ctx.agent.name}@1"
+
+
+async def run_step(ctx: Context, agent: Agent, input: Any, branch: str | None = None) -> Step:
+    """Run ``agent`` below ``ctx.agent``, unless the session shows it finished or still waiting.
+
+    The step that is returned is unfinished if it waits for a later turn. If cancelled, it is
+    unfinished too, and a retry runs it again.
+    """
+    await trio.lowlevel.checkpoint()
+    progress = Progress.of(ctx)
+    path = progress.next_path(path_of(ctx), agent.name)
+    step = progress.step(path)
+    if step.finished or progress.is_waiting(path):
+        return step
+    step.announced.clear()  # what an interrupted attempt announced is void
+    step_ctx = attrs.evolve(ctx, agent=agent, branch=branch or ctx.branch, path=path, input=input)
+    await agent.run(step_ctx)
+    if progress.step(path).announced:
+        await step_ctx.emit(Event(long_running_tool_ids=step.announced))
+    if not (step.finished or progress.is_waiting(path) or progress.is_waiting_below(path)):
+        await finish(step_ctx, step.output)
+    return progress.step(path)
+
+
+def as_output(event: Event, path: str, output: Any) -> Event:
+    """``event``, marked as the one that finishes the step at ``path``."""
+    node_info = NodeInfo(path, output_for=(path,), message_as_output=bool(event.content_text()))
+    return attrs.evolve(event, output=output, node_info=node_info)
+
+
+async def finish(ctx: Context, output: Any, *, escalate: bool = False) -> None:
+    closing = Event(actions=EventActions(escalate=escalate))
+    await ctx.emit(as_output(closing, path_of(ctx), output))
+
+
+def by_name(agents: tuple[Agent, ...]) -> dict[str, Agent]:
+    """Sub-agents are told apart by name, in paths, in branches and by models."""
+    named: dict[str, Agent] = {}
+    for agent in agents:
+        if not isinstance(agent, Agent):
+            raise TypeError(f"a sub-agent is an Agent, not {agent!r}: FunctionAgent wraps one")
+        if agent.name in named:
+            raise ValueError(f"two sub-agents are named {agent.name!r}")
+        named[agent.name] = agent
+    return named

@@ -1,0 +1,104 @@
+"""Agents that run other agents: in order, at once, or round and round."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from itertools import chain, repeat
+
+import trio
+
+from ..._nursery import open_plain_nursery
+from ..agent import Agent
+from ..containment import run_contained
+from ..context import Context
+from .progress import Step
+from .steps import by_name, finish, run_step
+
+
+class _Team(Agent):
+    def __init__(self, name: str, sub_agents: Iterable[Agent], *, description: str = "") -> None:
+        super().__init__(name, description=description, sub_agents=sub_agents)
+        if not by_name(self.sub_agents):
+            raise ValueError(f"team {name!r} needs at least one sub-agent")
+
+    async def run(self, ctx: Context) -> None:
+        """Run the steps that are left, then emit the team's ``output``.
+
+        Cancellation cancels the steps under way and waits for them. Finished steps stay finished.
+        """
+        if ctx.agent is not self:  # called from another agent's own code
+            await run_step(ctx, self, ctx.input)
+        elif (result := await self._run_steps(ctx)).finished:
+            await finish(ctx, result.output, escalate=result.escalated)
+
+    @abstractmethod
+    async def _run_steps(self, ctx: Context) -> Step: ...
+
+
+class SequentialAgent(_Team):
+    """Runs its sub-agents in order, and stops early if one escalates. Its output is the last."""
+
+    async def _run_steps(self, ctx: Context) -> Step:
+        return await _in_order(ctx, self.sub_agents)
+
+
+class LoopAgent(_Team):
+    """Repeats its sub-agents in order until one escalates, or for ``max_iterations`` rounds."""
+
+    def __init__(
+        self,
+        name: str,
+        sub_agents: Iterable[Agent],
+        *,
+        max_iterations: int = 10,
+        description: str = "",
+    ) -> None:
+        super().__init__(name, sub_agents, description=description)
+        if max_iterations < 1:
+            raise ValueError(f"max_iterations must be at least 1, not {max_iterations!r}")
+        self.max_iterations = max_iterations
+
+    async def _run_steps(self, ctx: Context) -> Step:
+        rounds = repeat(self.sub_agents, self.max_iterations)
+        result = await _in_order(ctx, chain.from_iterable(rounds))
+        result.escalated = False  # it was meant for this loop, not for the teams around it
+        return result
+
+
+class ParallelAgent(_Team):
+    """Runs its sub-agents at once, each on its own branch. Its output is theirs, by name.
+
+    If one fails, the others are cancelled.
+    """
+
+    def __init__(self, name: str, sub_agents: Iterable[Agent], *, description: str = "") -> None:
+        super().__init__(name, sub_agents, description=description)
+        for agent in self.sub_agents:
+            if "." in agent.name:
+                raise ValueError(f"{agent.name!r} cannot name a branch: '.' separates branches")
+
+    async def _run_steps(self, ctx: Context) -> Step:
+        fork = f"{ctx.branch}.{self.name}" if ctx.branch else self.name
+        steps = {agent.name: Step() for agent in self.sub_agents}
+
+        async def run_branch(agent: Agent) -> None:
+            steps[agent.name] = await run_step(ctx, agent, ctx.input, f"{fork}.{agent.name}")
+
+        async with open_plain_nursery() as nursery:
+            for agent in self.sub_agents:
+                nursery.start_soon(run_contained, trio.CancelScope(), run_branch, agent)
+        return Step(
+            output={name: step.output for name, step in steps.items()},
+            escalated=any(step.escalated for step in steps.values()),
+            finished=all(step.finished for step in steps.values()),
+        )
+
+
+async def _in_order(ctx: Context, agents: Iterable[Agent]) -> Step:
+    output = None
+    for agent in agents:
+        step = await run_step(ctx, agent, ctx.input if output is None else output)
+        if step.output is not None:
+            output = step.output
+        if step.escalated or not step.finished:
+            return Step(output, escalated=step.escalated, finished=step.finished)
+    return Step(output, finished=True)

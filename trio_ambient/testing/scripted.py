@@ -1,0 +1,60 @@
+"""A model that says what a test tells it to."""
+
+import re
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+
+import attrs
+import trio
+
+from ..agents.llm.model import EmitPart, ModelRequest
+from ..errors import AmbientError
+from ..events import Content, Event, FunctionCall, Part
+from ..events.ids import random_uuid
+
+Piece = str | FunctionCall | Part
+Reply = Piece | Sequence[Piece] | Event | Exception
+Scripted = Reply | Callable[[ModelRequest], Awaitable[Reply]]
+
+
+class ScriptedModel:
+    """Gives its ``replies`` in order, one for each request, and keeps the ``requests``.
+
+    A reply is text, a ``FunctionCall``, a ``Part``, a list of those, a whole ``Event``, an
+    exception to raise, or an async function of the request that returns one of these.
+    """
+
+    def __init__(self, *replies: Scripted, name: str = "scripted") -> None:
+        self.name = name
+        self.requests: list[ModelRequest] = []
+        self._replies = deque(replies)
+
+    async def generate(self, request: ModelRequest, emit: EmitPart) -> Event:
+        """Stream the next reply word by word. A reply that is cancelled part-way is used up."""
+        await trio.lowlevel.checkpoint()
+        self.requests.append(request)
+        if not self._replies:
+            raise AmbientError(
+                "model.script_ended", f"the script has no reply for request {len(self.requests)}"
+            )
+        scripted = self._replies.popleft()
+        event = _as_event(await scripted(request) if callable(scripted) else scripted)
+        for part in event.content.parts if event.content else ():
+            for word in re.findall(r"\S+\s*|\s+", part.text or ""):
+                await emit(Part(text=word, thought=part.thought))
+        return event
+
+
+def _as_event(reply: Reply) -> Event:
+    if isinstance(reply, Exception):
+        raise reply
+    if isinstance(reply, Event):
+        return attrs.evolve(reply, id=random_uuid())
+    pieces = [reply] if isinstance(reply, Piece) else reply
+    return Event(content=Content("model", map(_as_part, pieces)))
+
+
+def _as_part(piece: Piece) -> Part:
+    if isinstance(piece, str):
+        return Part(text=piece)
+    return Part(function_call=piece) if isinstance(piece, FunctionCall) else piece
