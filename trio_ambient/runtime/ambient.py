@@ -142,7 +142,7 @@ class AmbientAgent:
         self._gate.open()
 
     def request_drain(self, timeout: float = 30.0) -> None:
-        """Close intake, stop the sources, let work finish, and after ``timeout`` cancel the rest."""
+        """Close intake, stop the sources, let work finish, and at ``timeout`` cancel the rest."""
         if not timeout >= 0:
             raise ValueError(f"timeout cannot be negative, not {timeout!r}")
         if self._lifetime is not None:
@@ -152,7 +152,10 @@ class AmbientAgent:
     async def drain(self, timeout: float = 30.0) -> None:
         """``request_drain``, then wait for ``run`` to end. Cancelling stops only the wait."""
         self.request_drain(timeout)
-        await (self._lifetime.ended.wait() if self._lifetime else trio.lowlevel.checkpoint())
+        if self._lifetime is None:
+            await trio.lowlevel.checkpoint()
+        else:
+            await self._lifetime.ended.wait()
 
     @property
     def status(self) -> AmbientStatus:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import attrs
 import trio
@@ -20,7 +21,7 @@ from .statistics import Tally
 _DELIVERIES_PER_YIELD = 64
 
 
-def _plain_function(_: object, field: "attrs.Attribute[object]", fn: object) -> None:
+def _plain_function(_: object, field: "attrs.Attribute[Any]", fn: Any) -> None:
     if fn is not None and (not callable(fn) or inspect.iscoroutinefunction(fn)):
         raise TypeError(f"{field.name} must be a plain function of the trigger, not {fn!r}")
 

@@ -8,6 +8,7 @@ import attrs
 import trio
 
 from ..events import TriggerEvent
+from ..sessions.session import PER_TRIGGER_PREFIX
 
 
 class Outcome(enum.StrEnum):
@@ -51,3 +52,7 @@ def invocation_id(trigger: TriggerEvent) -> str:
     """The same for every attempt, in any process. A later delivery of the id gets another."""
     identity = ascii((trigger.source, trigger.id, trigger.received_at.timestamp()))
     return f"e-{uuid.UUID(bytes=hashlib.blake2s(identity.encode(), digest_size=16).digest())}"
+
+
+def session_id(job: Job) -> str:
+    return PER_TRIGGER_PREFIX + invocation_id(job.trigger) if job.session is None else job.session

@@ -4,6 +4,7 @@ from typing import Any
 
 import trio
 
+from ..errors import AmbientError
 from ..events import TriggerEvent
 from .delivery import Deliver
 from .source import EventSource
@@ -34,7 +35,12 @@ class ChannelSource(EventSource):
                 is_trigger = isinstance(item, TriggerEvent)
                 self._in_hand = item if is_trigger else TriggerEvent(self.name, item)
             assert self._in_hand is not None
-            await deliver(self._in_hand)
+            try:
+                await deliver(self._in_hand)
+            except AmbientError as error:
+                if error.code == "store.not_json":  # it would be refused in every later run too
+                    self._in_hand = None
+                raise
             self._in_hand = None
 
     async def _receive(self) -> Any:

@@ -1,0 +1,44 @@
+import os
+
+import pytest
+
+from .postgres import find_programs, running_cluster
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_sessionfinish(session):
+    """With NO_SKIPS set, a missing extra or server fails the run. Opt-in tests may still skip."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    skipped = [
+        each for each in reporter.stats.get("skipped", []) if "opt-in" not in str(each.longrepr)
+    ]
+    if skipped and os.environ.get("NO_SKIPS"):
+        reporter.write_line(f"NO_SKIPS is set, but {len(skipped)} were skipped", red=True)
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+    return (yield)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    pytest.importorskip("psycopg_pool", reason="needs the extra: pip install '.[postgres]'")
+    if find_programs() is None:
+        pytest.skip("needs PostgreSQL's server programs: apt-get install postgresql")
+    with running_cluster("-c fsync=off") as cluster:  # only the server crashes here, not its host
+        yield cluster
+
+
+def _location(request, tmp_path):
+    if request.param == "postgres":
+        return request.getfixturevalue("cluster").new_database()
+    return str(tmp_path / "ambient.db") if request.param == "sqlite" else None
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def location(request, tmp_path):
+    """Where an empty store of each kind can be opened."""
+    return _location(request, tmp_path)
+
+
+@pytest.fixture(params=["memory", "sqlite", "postgres"])
+def location_or_none(request, tmp_path):
+    return _location(request, tmp_path)
