@@ -8,6 +8,7 @@ from .errors import AmbientError, IntakeClosed
 from .events import *
 from .runtime import *
 from .sessions import *
+from .stores import *
 from .triggers.channel import ChannelSource
 from .triggers.cron import *
 from .triggers.delivery import Deliver

@@ -1,0 +1,194 @@
+"""The store's one thread, and how Trio tasks hand it work.
+
+Requests run in the order given. Those that gather during one commit share the next. While the
+database is unavailable they stay in line and are tried again, so no caller needs a retry loop.
+The line is as long as there are tasks that wait in it, since a cancelled one takes its request out.
+"""
+
+import itertools
+import logging
+import math
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar
+
+import trio
+
+from ..errors import AmbientError
+from .batch import Request, Step, commit
+from .drivers.driver import Driver, Transaction, Unavailable
+
+logger = logging.getLogger("trio_ambient.stores")
+
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 30.0
+CLOSE_SECONDS = 0.5
+_MAX_BATCH = 256
+
+
+class Database:
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self.listeners: dict[Callable[[], None], int] = {}  # each with its topic
+        self._token = trio.lowlevel.current_trio_token()
+        self._line: dict[Request, None] = {}
+        self._changed = threading.Condition()
+        self._closing = threading.Event()
+        self._opened = trio.Event()
+        self._ended = trio.Event()
+        self._error: Exception | None = None
+
+    @asynccontextmanager
+    async def opened(self, create: bool) -> AsyncIterator[None]:
+        await trio.lowlevel.checkpoint()
+        thread = threading.Thread(
+            target=self._work, args=(create,), name="trio_ambient store", daemon=True
+        )
+        thread.start()
+        try:
+            await self._opened.wait()
+            if self._error is not None:
+                raise self._error
+            yield
+        finally:
+            with self._changed:
+                self._closing.set()
+                self._changed.notify()
+            # Shielded, so that a cancelled program still leaves no thread and no descriptor.
+            if not await self._ends_in_time():
+                self.driver.interrupt()
+            if await self._ends_in_time():
+                thread.join()  # it has only to return
+            else:
+                logger.warning("%s does not answer; its thread ends by itself", self.driver.name)
+
+    def submit(self, step: Step, item: object, lock: int | None = None) -> Request:
+        """Put a request in line, where it stays until it is done or the store closes."""
+        request = Request(step, item, lock)
+        with self._changed:
+            if self._closing.is_set():
+                request.error = self._closed()
+                request.done.set()
+            else:
+                self._line[request] = None
+                self._changed.notify()
+        return request
+
+    async def result_of(self, request: Request) -> Any:
+        """Cancelling returns at once. The request then has its whole effect or none."""
+        try:
+            await request.done.wait()
+        finally:
+            if not request.done.is_set():
+                with self._changed:
+                    self._line.pop(request, None)
+        if request.error is not None:
+            raise request.error
+        return request.result
+
+    async def run(
+        self,
+        fn: Callable[[Transaction], T],
+        *,
+        lock: int | None = None,
+        patience: float = PATIENCE_SECONDS,
+    ) -> T:
+        """Run ``fn`` in a transaction. Raises ``store.unavailable`` once ``patience`` is spent."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        request = self.submit(alone(fn), None, lock)
+        request.give_up_at = time.monotonic() + patience
+        result: T = await self.result_of(request)
+        return result
+
+    async def _ends_in_time(self) -> bool:
+        with trio.move_on_after(CLOSE_SECONDS, shield=True):
+            await self._ended.wait()
+        return self._ended.is_set()
+
+    def _announce(self, finished: Sequence[Request], topics: Iterable[int | None]) -> None:
+        for request in finished:
+            request.done.set()
+        for topic in topics:
+            for wake, wanted in self.listeners.items():
+                if topic in (wanted, None):
+                    wake()
+
+    def _closed(self) -> AmbientError:
+        return AmbientError("store.closed", f"{self.driver.name} has been closed")
+
+    # What follows runs in the thread.
+
+    def _work(self, create: bool) -> None:
+        try:
+            self.driver.open(create, lambda topic: self._tell_trio(self._announce, (), [topic]))
+            self._tell_trio(self._opened.set)
+            self._serve()
+        except Exception as error:
+            self._error = error
+        finally:
+            self._closing.set()
+            self._refuse(self._closed(), until=math.inf)
+            self.driver.close()
+            self._tell_trio(self._opened.set)
+            self._tell_trio(self._ended.set)
+
+    def _serve(self) -> None:
+        failures = 0
+        while batch := self._next_batch():
+            try:
+                self._commit(batch)
+            except Unavailable as cause:
+                message = f"{self.driver.name} is unavailable: {cause}"
+                if failures % 60 == 0:
+                    logger.error("%s; work waits, and resumes by itself", message)
+                failures += 1
+                self._refuse(AmbientError("store.unavailable", message), until=time.monotonic())
+                if self._closing.wait(min(0.05 * failures, 1.0)):
+                    return
+            else:
+                if failures:
+                    logger.info("%s answers again", self.driver.name)
+                failures = 0
+
+    def _next_batch(self) -> list[Request]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._line or self._closing.is_set())
+            return list(itertools.islice(self._line, _MAX_BATCH))
+
+    def _commit(self, batch: list[Request]) -> None:
+        try:
+            self._finish(batch, commit(self.driver, batch))
+        except Unavailable:
+            raise
+        except Exception as error:
+            if len(batch) == 1:
+                batch[0].error = error
+                self._finish(batch)
+                return
+            for request in batch:  # so that the one at fault fails alone
+                self._commit([request])
+
+    def _refuse(self, error: AmbientError, until: float) -> None:
+        with self._changed:
+            overdue = [request for request in self._line if request.give_up_at <= until]
+        for request in overdue:
+            request.error = AmbientError(error.code, error.message)
+        self._finish(overdue)
+
+    def _finish(self, requests: list[Request], topics: Iterable[int] = ()) -> None:
+        with self._changed:
+            for request in requests:
+                self._line.pop(request, None)
+        self._tell_trio(self._announce, requests, topics)
+
+    def _tell_trio(self, fn: Callable[..., object], *args: object) -> None:
+        with suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(fn, *args)
+
+
+def alone(fn: Callable[[Transaction], object]) -> Step:
+    """A step that shares its transaction with others, but not its statements."""
+    return lambda tx, items: [fn(tx)]

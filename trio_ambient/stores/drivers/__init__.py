@@ -1,0 +1,1 @@
+"""All that differs between the databases. Everything above this speaks one SQL."""

@@ -1,0 +1,29 @@
+"""Users' text and values, in forms that every database can hold and index."""
+
+import hashlib
+import json
+
+from ..errors import AmbientError
+
+MAX_NAME = 256
+
+
+def name(text: str) -> str:
+    """A short ASCII name for ``text``. PostgreSQL holds no NUL, and neither a lone surrogate."""
+    escaped = json.dumps(text)[1:-1]
+    if len(escaped) <= MAX_NAME:
+        return escaped
+    # Longer than any name that is kept whole, so it cannot be taken for one.
+    return escaped[:MAX_NAME] + hashlib.sha256(escaped.encode()).hexdigest()
+
+
+def number(*parts: str) -> int:
+    """Names a lock or a topic."""
+    return int.from_bytes(hashlib.blake2s(json.dumps(parts).encode(), digest_size=7).digest())
+
+
+def to_json(value: object, what: str) -> str:
+    try:
+        return json.dumps(value, separators=(",", ":"))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise AmbientError("store.not_json", f"cannot store {what} as JSON: {error}") from error
