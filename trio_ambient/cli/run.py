@@ -1,0 +1,99 @@
+"""``trio-ambient run``."""
+
+import logging
+import signal
+from collections.abc import AsyncIterator
+
+import attrs
+import click
+import trio
+
+from .._nursery import open_plain_nursery
+from ..runtime import AmbientAgent
+from .loading import load, open_agents, split_target
+from .report import Report
+from .terminal import SafeFormatter, failure, json_option
+
+_CANCELLED_EXIT_CODE = 130
+
+
+@click.command()
+@click.argument("target", metavar="FILE[:NAME]")
+@json_option
+@click.option(
+    "--drain-timeout",
+    type=click.FloatRange(min=0),
+    default=30.0,
+    show_default=True,
+    help="Seconds that work gets to finish after the first signal.",
+)
+@click.option("-v", "--verbose", is_flag=True, help="Log more, and show set-up tracebacks.")
+def run(target: str, as_json: bool, drain_timeout: float, verbose: bool) -> None:
+    """Run the ambient agents that FILE defines as NAME (default: app).
+
+    The first SIGINT or SIGTERM drains. The second cancels.
+    """
+    script, name = split_target(target)
+    try:
+        app = load(script, name)
+        _log_to_stderr(verbose)  # after loading, so that the file's own logging set-up wins
+        finished = trio.run(_Service(Report(as_json), drain_timeout).serve, app)
+    except BrokenPipeError:
+        raise  # whoever read our output has left; click exits quietly
+    except Exception as error:
+        if verbose:
+            raise
+        raise failure(error, script) from error
+    if not finished:
+        raise SystemExit(_CANCELLED_EXIT_CODE)
+
+
+def _log_to_stderr(verbose: bool) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(SafeFormatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    logging.basicConfig(handlers=[handler])
+    if verbose:
+        logging.getLogger("trio_ambient").setLevel(logging.INFO)
+
+
+@attrs.define
+class _Service:
+    _report: Report
+    _drain_timeout: float
+    _running: list[AmbientAgent] = attrs.Factory(list)
+    _cancelled: bool = False
+
+    async def serve(self, app: object) -> bool:
+        """False if a signal cancelled it."""
+        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            async with open_plain_nursery() as nursery:
+                nursery.start_soon(self._obey, signals, nursery)
+                async with open_agents(app) as agents:
+                    await self._run_all(agents)
+                nursery.cancel_scope.cancel()
+        return not self._cancelled
+
+    async def _run_all(self, agents: list[AmbientAgent]) -> None:
+        async with open_plain_nursery() as nursery:
+            outputs = [agent.take_output() for agent in agents]
+            for agent in agents:
+                await nursery.start(agent.run)
+            self._running = agents
+            for agent, channel in zip(agents, outputs, strict=True):
+                await self._report.started(agent)
+                nursery.start_soon(self._report.follow, channel)
+        for agent in agents:
+            counts = attrs.asdict(agent.statistics())
+            text = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
+            await self._report.note("stopped", f"stopped: {text or 'no triggers'}", **counts)
+
+    async def _obey(self, signals: AsyncIterator[int], nursery: trio.Nursery) -> None:
+        await anext(signals)
+        if self._running:  # during start-up there is nothing to wait for
+            for agent in self._running:
+                agent.request_drain(self._drain_timeout)
+            text = f"draining for up to {self._drain_timeout:g} s; signal again to cancel"
+            nursery.start_soon(self._report.note, "draining", text)
+            await anext(signals)
+        self._cancelled = True
+        nursery.cancel_scope.cancel()
