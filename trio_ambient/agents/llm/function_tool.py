@@ -36,9 +36,12 @@ class FunctionTool(Tool):
     async def call(self, args: Mapping[str, Any], ctx: ToolContext) -> Mapping[str, Any]:
         """Cancellation interrupts an async function, and waits up to 5 s for a sync one."""
         bound = partial(self._fn, **self._signature.bind(args, ctx))
-        is_async = inspect.iscoroutinefunction(self._fn)
-        result = bound() if is_async else await run_in_thread(bound, self.name)
-        if inspect.isawaitable(result):  # a sync wrapper may have hidden an async function
+        if inspect.iscoroutinefunction(self._fn):
+            result = bound()
+        else:
+            # A wrapper may hide an async function, and Trio refuses a bare coroutine from a thread.
+            [result] = await run_in_thread(lambda: [bound()], self.name)
+        if inspect.isawaitable(result):
             result = await result
         if result is None and self.long_running:
             return {"status": "pending"}

@@ -1,0 +1,33 @@
+"""Real google-adk agents, on a model that needs no network."""
+
+from google.adk.agents import LlmAgent, SequentialAgent
+from google.adk.apps import App, ResumabilityConfig
+from google.adk.models import BaseLlm, LlmResponse
+from google.adk.runners import InMemoryRunner
+from google.adk.tools import LongRunningFunctionTool
+from google.genai import types
+
+from trio_ambient.integrations.adk import AdkInvoker
+
+__all__ = ["LongRunningFunctionTool", "invoker"]
+
+
+class Scripted(BaseLlm):
+    replies: list
+
+    async def generate_content_async(self, llm_request, stream=False):
+        if isinstance(reply := self.replies.pop(0), Exception):
+            raise reply
+        part = {"text": reply} if isinstance(reply, str) else {"function_call": reply}
+        yield LlmResponse(content=types.Content(role="model", parts=[part]))
+
+
+def invoker(replies, *, tools=(), resumable_team=False):
+    agent = LlmAgent(name="bot", model=Scripted(model="scripted", replies=replies), tools=[*tools])
+    app = App(name="app", root_agent=agent)
+    if resumable_team:
+        team = SequentialAgent(name="team", sub_agents=[agent])
+        resumable = ResumabilityConfig(is_resumable=True)
+        app = App(name="app", root_agent=team, resumability_config=resumable)
+    runner = InMemoryRunner(app=app)
+    return AdkInvoker(runner), runner

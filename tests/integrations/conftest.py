@@ -1,0 +1,3 @@
+from .offline import loopback_only
+
+__all__ = ["loopback_only"]

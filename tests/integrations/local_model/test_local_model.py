@@ -1,0 +1,63 @@
+"""A webhook drives a real model. docs/integrations.md says how to start one."""
+
+import os
+
+import pytest
+import trio
+
+from tests.agents.llm.chat import Chat, call
+from tests.http_client import post
+from tests.integrations.formats import OPENAI
+from trio_ambient import (
+    AmbientAgent,
+    LlmAgent,
+    Runner,
+    RunnerTriggerConfig,
+    TriggerSessionPolicy,
+    WebhookTrigger,
+)
+from trio_ambient.testing import ScriptedModel
+
+URL = os.environ.get("LOCAL_MODEL_URL")
+
+
+@pytest.mark.skipif(not URL, reason="opt-in: set LOCAL_MODEL_URL to a server on 127.0.0.1")
+async def test_a_webhook_drives_a_real_model_through_a_tool_call(nursery):
+    asked = []
+
+    def get_weather(city: str):
+        """Get the weather in a city."""
+        asked.append(city)
+        return {"weather": {"Paris": "sunny", "Tokyo": "snowing"}[city]}
+
+    # A very small model calls a tool only once it has seen that done.
+    example = ScriptedModel(call("get_weather", city="Paris"), "It is sunny in Paris.")
+    chat = Chat(LlmAgent("bot", example, tools=[get_weather]))
+    await chat.say("What is the weather in Paris?")
+
+    model = OPENAI.model(base_url=URL, options={"temperature": 0, "max_tokens": 60})
+    agent = LlmAgent("bot", model, tools=[get_weather], max_model_calls=3)
+    config = RunnerTriggerConfig(
+        "user",
+        session_policy=TriggerSessionPolicy.shared("session"),
+        prompt=lambda trigger: f"What is the weather in {trigger.payload['city']}?",
+    )
+    hook = WebhookTrigger(0, "/hook")
+    runner = Runner(agent, app_name="app", sessions=chat.runner.sessions)
+    ambient = AmbientAgent(agent, hook, invoker=runner, config=config)
+    outputs = ambient.take_output(1000)
+    await nursery.start(ambient.run)
+    started = trio.current_time()
+    assert (await post(hook.port, b'{"city": "Tokyo"}')).status == 200
+    await ambient.drain(180)
+
+    *events, last = [output async for output in outputs]
+    assert last.error is None and ambient.statistics().completed == 1
+    whole = [output.event for output in events if not output.event.partial]
+    print(*whole, f"{len(events) - len(whole)} partial", trio.current_time() - started, sep="\n")
+    assert asked == ["Paris", "Tokyo"]
+    assert "snow" in whole[-1].content_text()
+    assert "".join(o.event.content_text() for o in events if o.event.partial).endswith(
+        whole[-1].content_text()
+    )
+    assert whole[-1].usage_metadata.total_token_count > 0

@@ -1,0 +1,102 @@
+"""Runs an unchanged google-adk agent under our triggers."""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, aclosing
+from functools import partial
+from typing import Any
+
+from ..agents.context import Emit
+from ..agents.turns import SessionTurn
+from ..errors import missing_extra
+from ..events import Content, Event, TriggerEvent, wire
+from .asyncio_bridge import AsyncioBridge
+
+try:
+    from google.adk.agents.run_config import RunConfig
+    from google.adk.runners import Runner as AdkRunner
+    from google.genai import types
+except ImportError as error:  # not ModuleNotFoundError: other packages share `google`
+    raise missing_extra("adk", "AdkInvoker") from error
+
+__all__ = ["AdkInvoker"]
+
+_TAG = "trio_ambient_invocation_id"
+
+
+class AdkInvoker:
+    """An ``AgentInvoker`` on a google-adk ``Runner``, whose own service keeps the sessions."""
+
+    def __init__(self, adk_runner: AdkRunner, *, run_config: RunConfig | None = None) -> None:
+        if not isinstance(adk_runner, AdkRunner):
+            raise TypeError(
+                f"AdkInvoker takes a google.adk Runner, not {type(adk_runner).__name__}"
+            )
+        self.agent = adk_runner.agent
+        self._runner = adk_runner
+        self._sessions = adk_runner.session_service
+        self._run_config = run_config or RunConfig()
+        self._bridge = AsyncioBridge(on_stop=adk_runner.close)
+
+    def serving(self) -> AbstractAsyncContextManager[None]:
+        """Keep one asyncio loop for all the turns inside. ``AmbientAgent.run`` enters this."""
+        return self._bridge.serving()
+
+    async def invoke(
+        self,
+        user_id: str,
+        session_id: str,
+        content: Content | str,
+        *,
+        emit: Emit,
+        trigger: TriggerEvent | None = None,
+        invocation_id: str | None = None,
+    ) -> None:
+        """Take one turn, creating the session if it is missing, and ``await emit`` each event.
+
+        Cancellation cancels the asyncio task, and waits up to 5 s for it.
+        """
+        message = _to_adk(Content.from_text(content) if isinstance(content, str) else content)
+        async with SessionTurn((id(self._sessions), self._runner.app_name, user_id, session_id)):
+            await self._bridge.stream(
+                self._take_turn, user_id, session_id, message, invocation_id, emit=emit
+            )
+
+    async def discard_session(self, user_id: str, session_id: str) -> None:
+        """Delete a per-trigger session. If cancelled, it may or may not have been deleted."""
+        address = self._address(user_id, session_id)
+        await self._bridge.run(partial(self._sessions.delete_session, **address))
+
+    async def _take_turn(
+        self, user_id: str, session_id: str, message: types.Content, invocation_id: str | None
+    ) -> AsyncIterator[Event]:
+        """This runs under asyncio."""
+        address = self._address(user_id, session_id)
+        session = await self._sessions.get_session(**address)
+        session = session or await self._sessions.create_session(**address)
+        config, earlier_attempt = self._run_config.model_copy(), None
+        if invocation_id is not None:
+            # ADK takes a given id for a turn to resume, so it picks its own, and ours is a tag.
+            config.custom_metadata = {**(config.custom_metadata or {}), _TAG: invocation_id}
+            for event in session.events:
+                if (event.custom_metadata or {}).get(_TAG) == invocation_id:
+                    earlier_attempt = event.invocation_id
+        events = self._runner.run_async(
+            user_id=user_id,
+            session_id=session_id,
+            invocation_id=earlier_attempt,
+            new_message=message,
+            run_config=config,
+        )
+        async with aclosing(events):
+            async for event in events:
+                text = event.model_dump_json(by_alias=True, exclude_none=True)
+                yield wire.loads(text, "adk-python")
+
+    def _address(self, user_id: str, session_id: str) -> dict[str, Any]:
+        return {"app_name": self._runner.app_name, "user_id": user_id, "session_id": session_id}
+
+
+def _to_adk(content: Content) -> types.Content:
+    event = json.loads(wire.dumps(Event(content=content), "adk-python"))
+    return types.Content.model_validate_json(json.dumps(event["content"]))

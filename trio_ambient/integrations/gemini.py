@@ -1,0 +1,134 @@
+"""Models behind Google's Gemini API, reached with an API key."""
+
+import json
+from collections.abc import AsyncIterable, Mapping
+from itertools import groupby
+from typing import Any
+
+import attrs
+
+from ..agents.llm.model import ModelRequest
+from ..errors import missing_extra
+from ..events import Content, Event, Part, wire
+
+try:
+    from google import genai
+    from google.genai import types
+
+    from ._provider import Json, ProviderModel, Reply, encodable
+except ImportError as error:  # not ModuleNotFoundError: other packages share `google`
+    raise missing_extra("gemini", "GeminiModel") from error
+
+__all__ = ["GeminiModel"]
+
+# Events take their shape from Gemini, so these need no translation.
+_CANDIDATE_FIELDS = {
+    "content",
+    "finish_reason",
+    "avg_logprobs",
+    "grounding_metadata",
+    "citation_metadata",
+}
+
+
+class _Reply(Reply):
+    def __init__(self) -> None:
+        self._parts: list[Part] = []
+        self._latest: Json = {}
+
+    def read(self, chunk: types.GenerateContentResponse) -> list[Part]:
+        fields = _dump(chunk, {"usage_metadata", "model_version"})
+        if chunk.candidates:
+            fields |= _dump(chunk.candidates[0], _CANDIDATE_FIELDS)
+        elif chunk.prompt_feedback and (blocked := chunk.prompt_feedback.block_reason):
+            fields["finishReason"] = blocked.value
+        content = _event({"content": fields.pop("content", None)}).content
+        parts = content.parts if content else ()
+        self._latest |= fields
+        self._parts += parts
+        return [Part(text=part.text, thought=part.thought) for part in parts if part.text]
+
+    def whole(self) -> Event | None:
+        if "finishReason" not in self._latest:
+            return None
+        return attrs.evolve(_event(self._latest), content=Content("model", _joined(self._parts)))
+
+
+class GeminiModel(ProviderModel):
+    """``api_key`` defaults to ``GEMINI_API_KEY``, unless ``base_url`` names another server.
+
+    ``timeout`` bounds each silence. ``options`` are fields of ``GenerateContentConfig``.
+    """
+
+    _key_variable = "GEMINI_API_KEY"
+    _reply_type = _Reply
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        timeout: float = 600.0,
+        max_retries: int = 2,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(name, base_url, api_key, timeout, options)
+        self._config = types.GenerateContentConfig(
+            automatic_function_calling=types.AutomaticFunctionCallingConfig(disable=True),
+            **self._options,
+        )
+        # The SDK works under Trio only with our HTTP client and a key: Vertex AI needs asyncio.
+        http_options = types.HttpOptions(
+            base_url=base_url,
+            httpx_async_client=self._http,
+            timeout=round(timeout * 1000),
+            retry_options=types.HttpRetryOptions(attempts=max_retries + 1, initial_delay=0.5),
+        )
+        self._client = genai.Client(vertexai=False, api_key=self._key, http_options=http_options)
+
+    def _body(self, request: ModelRequest) -> Json:
+        functions = [
+            {"name": t.name, "description": t.description, "parameters_json_schema": t.parameters}
+            for t in request.tools
+        ]
+        body = encodable(
+            {
+                "contents": [json.loads(wire.dumps(Event(content=c))) for c in request.contents],
+                "instruction": request.instruction,
+                "functions": functions,
+            }
+        )
+        config = self._config.model_copy()
+        config.system_instruction = body["instruction"] or None
+        if functions:
+            ours = types.Tool(function_declarations=body["functions"])
+            config.tools = [*(config.tools or ()), ours]
+        contents = [
+            types.Content.model_validate_json(json.dumps(event["content"]))
+            for event in body["contents"]
+        ]
+        return {"contents": contents, "config": config}
+
+    async def _send(self, body: Json) -> AsyncIterable[Any]:
+        return await self._client.aio.models.generate_content_stream(model=self.name, **body)
+
+
+def _dump(value: Any, fields: set[str]) -> Json:
+    tree: Json = value.model_dump(mode="json", include=fields, by_alias=True, exclude_none=True)
+    return tree
+
+
+def _event(tree: Json) -> Event:
+    return wire.loads(json.dumps(tree), "adk-python")
+
+
+def _joined(parts: list[Part]) -> list[Part]:
+    """Runs of plain text become one part. A part with a signature must go back as it came."""
+    joined: list[Part] = []
+    for shape, run in groupby(parts, lambda part: attrs.evolve(part, text=None)):
+        if shape != Part(thought=shape.thought):
+            joined += run
+        elif text := "".join(part.text or "" for part in run):
+            joined.append(attrs.evolve(shape, text=text))
+    return joined

@@ -1,0 +1,111 @@
+"""Runs as OpenTelemetry spans, and an ambient agent's statistics as metrics."""
+
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import attrs
+import trio
+
+from .._nursery import unwrap
+from ..agents.tracing import Annotate, Attributes, current_tracer
+from ..errors import AmbientError, missing_extra
+from ..runtime import AmbientAgent
+from ..runtime.run import Run
+from ..runtime.statistics import Statistics
+
+try:
+    from opentelemetry import metrics, trace
+    from opentelemetry.context import Context
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+except ImportError as error:
+    raise missing_extra("opentelemetry", "instrument") from error
+
+__all__ = ["instrument"]
+
+_SCOPE = "trio_ambient"
+_LEVELS = ("pending", "running")  # the other statistics only grow
+
+_propagator = TraceContextTextMapPropagator()
+# A meter keeps only the first callback under each name, so its agents share one.
+_measured: weakref.WeakKeyDictionary[metrics.Meter, weakref.WeakSet[AmbientAgent]]
+_measured = weakref.WeakKeyDictionary()
+_measured_lock = threading.Lock()  # metrics are collected in a thread
+
+
+def instrument(
+    ambient: AmbientAgent,
+    *,
+    tracer_provider: trace.TracerProvider | None = None,
+    meter_provider: metrics.MeterProvider | None = None,
+) -> None:
+    """Trace and measure ``ambient``, through the global providers unless others are given."""
+    tracer = trace.get_tracer(_SCOPE, tracer_provider=tracer_provider)
+    ambient.wrap_runs(partial(_run_span, tracer, ambient.name))
+    meter = metrics.get_meter(_SCOPE, meter_provider=meter_provider)
+    if meter not in _measured:
+        _measured[meter] = weakref.WeakSet()
+        _create_instruments(meter, _measured[meter])
+    with _measured_lock:
+        _measured[meter].add(ambient)
+
+
+@contextmanager
+def _run_span(tracer: trace.Tracer, name: str, run: Run) -> Iterator[None]:
+    attributes: Attributes = {
+        "gen_ai.operation.name": "invoke_agent",
+        "gen_ai.agent.name": name,
+        "trio_ambient.trigger.source": run.trigger.source,
+        "trio_ambient.trigger.id": run.trigger.id,
+        "trio_ambient.attempt": run.attempt,
+    }
+    # Empty without a valid traceparent, so a run never joins the trace of its host's start-up.
+    parent = _propagator.extract(run.trigger.headers, Context())
+    token = current_tracer.set(partial(_span, tracer))
+    try:
+        with _span(tracer, f"invoke_agent {name}", attributes, parent):
+            yield
+    finally:
+        current_tracer.reset(token)
+
+
+@contextmanager
+def _span(
+    tracer: trace.Tracer, name: str, attributes: Attributes, parent: Context | None = None
+) -> Iterator[Annotate]:
+    kind = trace.SpanKind.INTERNAL if parent is None else trace.SpanKind.CONSUMER
+    # An exception's message may quote a payload or a prompt, so only its kind is recorded.
+    with tracer.start_as_current_span(
+        name, parent, kind, attributes, record_exception=False, set_status_on_exception=False
+    ) as span:
+        try:
+            yield span.set_attributes
+        except BaseException as raised:
+            error = unwrap(raised)
+            if isinstance(error, trio.Cancelled):
+                span.set_attribute("trio_ambient.cancelled", True)
+            else:
+                code = error.code if isinstance(error, AmbientError) else type(error).__name__
+                span.set_attribute("error.type", code)
+                span.set_status(trace.StatusCode.ERROR)
+            raise
+
+
+def _create_instruments(meter: metrics.Meter, agents: weakref.WeakSet[AmbientAgent]) -> None:
+    def observe(statistic: str, options: metrics.CallbackOptions) -> list[metrics.Observation]:
+        totals = Counter[str]()
+        with _measured_lock:
+            for agent in agents:
+                totals[agent.name] += getattr(agent.statistics(), statistic)
+        return [metrics.Observation(n, {"gen_ai.agent.name": name}) for name, n in totals.items()]
+
+    for statistic in attrs.fields_dict(Statistics):
+        create = (
+            meter.create_observable_up_down_counter
+            if statistic in _LEVELS
+            else meter.create_observable_counter
+        )
+        create(f"trio_ambient.triggers.{statistic}", [partial(observe, statistic)], "{trigger}")
