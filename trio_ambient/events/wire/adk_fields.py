@@ -14,7 +14,7 @@ from ..metadata import (
     GroundingSupport,
     UsageMetadata,
 )
-from .codec import Tree, camel
+from .classes import Tree, camel
 
 
 def _names(names: str) -> frozenset[str]:

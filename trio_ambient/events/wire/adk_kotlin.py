@@ -10,7 +10,8 @@ from ..content import FunctionCall, FunctionResponse
 from ..metadata import CitationMetadata
 from ..value import Value
 from .adk_fields import tidy
-from .codec import Codec, Tree
+from .classes import Tree
+from .codec import Codec
 from .hooks import Hook
 from .leaves import FieldError
 

@@ -11,7 +11,8 @@ from ..metadata import CacheMetadata, NodeInfo
 from ..value import Value, default_of
 from . import leaves
 from .adk_fields import ACTION_MAPS, UNMODELLED, tidy
-from .codec import Codec, Tree, modelled_fields, spellings
+from .classes import Tree, modelled_fields, spellings
+from .codec import Codec
 from .hooks import Hook
 from .leaves import FieldError
 

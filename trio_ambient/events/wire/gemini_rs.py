@@ -8,7 +8,8 @@ from ..content import Content, Part
 from ..event import Event
 from ..value import Value, default_of
 from . import leaves
-from .codec import Codec, Tree, modelled_fields
+from .classes import Tree, modelled_fields
+from .codec import Codec
 from .leaves import FieldError
 
 _EVENT_FIELDS = {"id", "invocation_id", "author", "content", "actions", "timestamp"}

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 MAX_DEPTH = 256  # well inside the recursion limit, so what was written can always be read
 _INT_BOUND = 10**4300  # Python refuses to parse longer integers
-_ALWAYS_FINE = {str, bool, type(None)}
 _FIRST_MILLI, LAST_MILLI = -62_135_596_800_000, 253_402_300_799_000  # the years 1 to 9999
 SECONDS_BELOW = 100_000_000_000  # the year 5138 in seconds, but 1973 in milliseconds
 
@@ -67,7 +66,7 @@ def json_value(value: Any, room: int = MAX_DEPTH) -> Any:
     if type(value) is dict:
         items: Iterable[tuple[Any, Any]] = value.items()
         keyed = True
-    elif isinstance(value, (list, tuple)):
+    elif type(value) is list or isinstance(value, (list, tuple)):
         items, keyed = enumerate(value), False
     elif isinstance(value, float):
         if not math.isfinite(value):
@@ -87,10 +86,12 @@ def json_value(value: Any, room: int = MAX_DEPTH) -> Any:
     if not room:
         raise FieldError(f"contains itself, or is nested more than {MAX_DEPTH} deep")
     for key, item in items:
-        if keyed and not isinstance(key, str):
+        if keyed and type(key) is not str and not isinstance(key, str):
             raise FieldError(f"has a key of type {type(key).__name__}; JSON's keys are strings")
         kind = type(item)
-        if kind in _ALWAYS_FINE or (kind is int and abs(item) < _INT_BOUND):
+        if kind is str or kind is bool or item is None:
+            continue
+        if (kind is int and abs(item) < _INT_BOUND) or (kind is float and math.isfinite(item)):
             continue
         try:
             json_value(item, room - 1)
