@@ -1,1 +1,5 @@
-__all__: list[str] = []
+"""Triggers from changes in a folder."""
+
+from .trigger import FileWatchTrigger
+
+__all__ = ["FileWatchTrigger"]
