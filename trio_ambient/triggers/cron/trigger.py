@@ -1,0 +1,186 @@
+"""``CronTrigger``: the shell that reads the clock, sleeps and delivers."""
+
+import logging
+from collections.abc import Iterator
+from datetime import UTC, datetime, tzinfo
+from datetime import timezone as fixed_offset
+from functools import lru_cache, partial
+from math import ceil, floor
+from typing import Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+import trio
+
+from ...events import TriggerEvent
+from ..delivery import Deliver
+from ..source import EventSource
+from .alarm import WallClock, sleep_until
+from .missed import COUNT_LIMIT, MissedTickPolicy, Tick, plan_catch_up
+from .schedule import Schedule, shared_schedule
+from .watermark import TickWatermark
+
+logger = logging.getLogger("trio_ambient.triggers.cron")
+
+
+def system_clock() -> datetime:
+    return datetime.now(UTC)
+
+
+class CronTrigger(EventSource):
+    """Emits a trigger at each tick of a cron expression: five fields, or six with seconds first.
+
+    A tick is missed if it came due before ``run`` began, or is noticed over ``grace`` seconds
+    late. ``missed_tick_policy`` says what becomes of it, and a ``watermark`` lets the policy see
+    across a restart.
+    """
+
+    rerun_failed = False
+
+    def __init__(
+        self,
+        expression: str,
+        *,
+        timezone: str | ZoneInfo | fixed_offset = "UTC",
+        missed_tick_policy: MissedTickPolicy = MissedTickPolicy.SKIP,
+        watermark: TickWatermark | None = None,
+        max_catch_up: int = 64,
+        grace: float = 5.0,
+        payload: Any = None,
+        clock: WallClock = system_clock,
+        name: str | None = None,
+    ) -> None:
+        if not isinstance(expression, str):
+            raise TypeError(f"expression must be a str, got {expression!r}")
+        if not isinstance(max_catch_up, int) or max_catch_up < 0:
+            raise ValueError(f"max_catch_up must be an integer, 0 or more, got {max_catch_up!r}")
+        if not grace > 0:
+            raise ValueError(f"grace must be over 0, or every tick is missed; got {grace!r}")
+        if watermark is not None and not hasattr(watermark, "write"):
+            raise TypeError(f"watermark must be like FileTickWatermark(path), got {watermark!r}")
+        self.expression = " ".join(expression.split())
+        self.timezone = _find_zone(timezone)
+        zone_suffix = "" if str(self.timezone) == "UTC" else f" {self.timezone}"
+        self.name = f"cron:{self.expression}{zone_suffix}" if name is None else name
+        self._schedule = shared_schedule(self.expression, self.timezone)
+        self._policy = MissedTickPolicy(missed_tick_policy)
+        self._watermark = watermark
+        self._max_catch_up = max(max_catch_up, 1)
+        self._grace = grace
+        self._data = payload
+        self._clock = clock
+        self._emitted_until = 0  # outlives a run, in case the clock steps back before the next
+        if watermark is not None and self._policy is MissedTickPolicy.SKIP:
+            logger.warning("%r: the watermark is not used, as missed ticks are skipped", self.name)
+            self._watermark = None
+
+    def ticks_after(self, moment: datetime) -> Iterator[datetime]:
+        """The ticks strictly after ``moment``, without end, each with the zone's offset then."""
+        return self._ticks_after(_unix_seconds(moment, "moment"))
+
+    async def run(
+        self, deliver: Deliver, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
+    ) -> None:
+        """Deliver ticks until cancelled, which never causes a tick to be emitted twice."""
+        began = _unix_seconds(self._clock(), "the clock's time")
+        cursor = await self._find_cursor(began)
+        task_status.started()
+        while True:
+            due = self._schedule.next_tick(cursor)
+            await sleep_until(self._clock, due)
+            now = self._clock()
+            late_before = now.timestamp() - self._grace
+            if due > began and due >= late_before:
+                await self._emit(deliver, Tick(due, due), now)
+                cursor = due
+            else:
+                missed_until = began if late_before <= began else ceil(late_before) - 1
+                cursor = await self._catch_up(deliver, cursor, missed_until)
+
+    async def _find_cursor(self, began: int) -> int:
+        if self._watermark is None:
+            return max(began, self._emitted_until)
+        cursor = await self._read_watermark()
+        if cursor is None:
+            # Without this, a stop before the first tick would hide that tick from the next start.
+            cursor = max(began, self._emitted_until)
+            await self._watermark.write(datetime.fromtimestamp(cursor, UTC))
+        elif cursor > began + self._grace:
+            ahead = cursor - began
+            logger.warning("%r: no ticks for %d s, as the watermark is ahead", self.name, ahead)
+        return max(cursor, self._emitted_until)
+
+    async def _read_watermark(self) -> int | None:
+        cursor = None if self._watermark is None else await self._watermark.read()
+        return None if cursor is None else _unix_seconds(cursor, "the watermark's cursor")
+
+    async def _catch_up(self, deliver: Deliver, cursor: int, until: int) -> int:
+        await trio.lowlevel.checkpoint()  # after a suspend, every trigger gets here at once
+        # Another replica may have dealt with some of these ticks.
+        cursor = max(cursor, await self._read_watermark() or cursor)
+        if self._schedule.next_tick(cursor) > until:
+            return cursor
+        latest = self._schedule.last_tick(cursor, until)
+        for tick in plan_catch_up(self._schedule, self._policy, self._max_catch_up, cursor, latest):
+            await self._emit(deliver, tick, self._clock())
+            cursor = tick.due
+        if dropped := self._schedule.count_ticks(cursor, latest, COUNT_LIMIT):
+            logger.warning(
+                "%r: %s %s missed ticks, up to %s",
+                self.name,
+                "skipped" if self._policy is MissedTickPolicy.SKIP else "dropped",
+                f"over {COUNT_LIMIT}" if dropped > COUNT_LIMIT else dropped,
+                self._schedule.local(latest).isoformat(),
+            )
+        return latest
+
+    async def _emit(self, deliver: Deliver, tick: Tick, now: datetime) -> None:
+        scheduled_for, in_utc = _spell(self._schedule, tick.due)
+        payload = {
+            "expression": self.expression,
+            "tick": now.isoformat(),
+            "scheduled_for": scheduled_for,
+            "catch_up": tick.catch_up,
+        }
+        if tick.stands_for is not None:
+            payload["missed_count"] = min(tick.stands_for, COUNT_LIMIT)
+            payload["missed_count_truncated"] = tick.stands_for > COUNT_LIMIT
+        if self._data is not None:
+            payload["data"] = self._data
+        trigger = TriggerEvent(self.name, payload, id=f"{self.name}@{in_utc}", received_at=now)
+        if self._watermark is None:
+            await deliver(trigger)
+        else:
+            cursor = datetime.fromtimestamp(tick.cursor, UTC)
+            await deliver(trigger, commit=partial(self._watermark.write, cursor))
+        self._emitted_until = tick.cursor
+
+    def _ticks_after(self, instant: int) -> Iterator[datetime]:
+        while True:
+            instant = self._schedule.next_tick(instant)
+            yield self._schedule.local(instant)
+
+
+@lru_cache(maxsize=256)
+def _spell(schedule: Schedule, due: int) -> tuple[str, str]:
+    local = schedule.local(due)
+    return local.isoformat(), f"{local.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def _unix_seconds(moment: datetime, what: str) -> int:
+    if not isinstance(moment, datetime) or moment.utcoffset() is None:
+        raise ValueError(f"{what} must be a datetime with a time zone, got {moment!r}")
+    return floor(moment.timestamp())
+
+
+def _find_zone(zone: str | ZoneInfo | fixed_offset) -> tzinfo:
+    if isinstance(zone, ZoneInfo | fixed_offset):
+        return zone
+    if not isinstance(zone, str):
+        raise TypeError(f"timezone must be a name, a ZoneInfo or a datetime.timezone, got {zone!r}")
+    try:
+        return UTC if zone == "UTC" else ZoneInfo(zone)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise ValueError(
+            f"unknown time zone {zone!r}: give an IANA name such as 'Europe/Madrid' "
+            "(a system with no zone database needs the tzdata package)"
+        ) from None
