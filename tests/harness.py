@@ -24,7 +24,7 @@ class Manual(EventSource):
 
 
 class Script:
-    """A handler that notes each attempt. Payloads in `hold` wait for `release`; `fail` ones raise."""
+    """A handler that notes each attempt. Those in `hold` wait for `release`; `fail` ones raise."""
 
     def __init__(self, *, hold=(), fail=(), takes=0):
         self.started, self.ended, self.times, self.attempts = [], [], [], []

@@ -1,6 +1,7 @@
 """Construction, the life cycle and outputs, in memory and on a mock clock."""
 
 import contextvars
+from functools import partial
 
 import pytest
 import trio
@@ -172,7 +173,7 @@ async def test_a_drain_lets_a_commit_under_way_finish(autojump_clock):
     class Committing(Manual):
         async def run(self, deliver, *, task_status):
             task_status.started()
-            await deliver(TriggerEvent(self.name, "tick"), commit=lambda: trio.sleep(0.5))
+            await deliver(TriggerEvent(self.name, "tick"), commit=partial(trio.sleep, 0.5))
             await trio.sleep_forever()
 
     script = Script()

@@ -1,0 +1,65 @@
+"""The SQLite store: against DBOS, behind a million rows, in a long session, and killed."""
+
+import itertools
+import os
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+import trio
+
+from tests.stores.replicas import kill_under_load
+from trio_ambient import Content, Event, open_store
+
+from . import durable
+from .measure import Figure, Ratio, apart, in_turns
+
+
+def appends(path, length):
+    async def main():
+        async with open_store(path) as store:
+            session = await store.sessions.create("bench", "user", "long")
+
+            async def append(count):
+                for _ in range(count):
+                    await store.sessions.append(
+                        session, Event(content=Content.from_text("x" * 200))
+                    )
+
+            async with trio.open_nursery() as nursery:
+                for _ in range(100):
+                    nursery.start_soon(append, length // 100)
+            began = time.perf_counter()
+            await append(2000)
+            return {"rate": 2000 / (time.perf_counter() - began)}
+
+    return trio.run(main)
+
+
+def run():
+    with tempfile.TemporaryDirectory() as folder:
+        paths = (f"{folder}/{number}.db" for number in itertools.count())
+        yield from durable.against_dbos("SQLite queue", lambda: next(paths), 10)
+
+        def behind(filled):
+            shutil.copy(filled, copy := next(paths))
+            os.sync()
+            result = apart(durable.ours, copy, 20_000)
+            Path(copy).unlink()
+            return result
+
+        apart(durable.ours, few := next(paths), 10_000)
+        apart(durable.ours, many := next(paths), 1_000_000)
+        got = in_turns({"few": lambda: behind(few), "many": lambda: behind(many)})
+        yield Ratio("SQLite queue behind 1,000,000 rows", got["many"], "10,000", got["few"], 0.8)
+
+        got = in_turns({n: lambda n=n: apart(appends, next(paths), n) for n in (100, 100_000)})
+        yield Ratio("append after 100,000 events", got[100_000], "100 events", got[100])
+
+        report = trio.run(kill_under_load, next(paths), f"{folder}/journal", 100, 0)
+        yield Figure(
+            "100 SIGKILLs under webhook load",
+            f"{report.accepted:,} answered 200, {len(report.lost)} lost, {report.repeats} repeats, "
+            f"{report.repeats_not_in_flight.total()} of them not in flight at a kill",
+        )
