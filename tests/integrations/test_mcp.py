@@ -23,7 +23,8 @@ def assert_gone(pid):
         os.kill(pid, 0)
 
 
-async def test_calls_errors_and_cancellation(monkeypatch):
+async def test_calls_errors_and_cancellation(monkeypatch, mock_clock):
+    mock_clock.rate = 1
     monkeypatch.setenv("OUR_SECRET", "1")
     with trio.CancelScope() as scope:
         async with open_mcp_tools(COMMAND, env={"GIVEN": "1"}) as tools:
@@ -46,6 +47,15 @@ async def test_calls_errors_and_cancellation(monkeypatch):
                 while not (status := (await responses(tools, call("status")))[0])["cancelled"]:
                     await trio.lowlevel.checkpoint()
             assert "GIVEN" in status["env"] and "OUR_SECRET" not in status["env"]
+
+            async def a_minute_passes():
+                await trio.sleep(0.1)
+                mock_clock.jump(60)
+
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(a_minute_passes)
+                [late] = await responses(tools, call("hang"))
+            assert "did not answer in 60.0 s" in late["error"]
 
             scope.relative_deadline = 0.1
             await responses(tools, call("hang"))

@@ -112,6 +112,13 @@ async def test_gemini_request_returns_a_call_with_its_signature(server):
     assert body["generationConfig"] == {"temperature": 0}
 
 
+async def test_gemini_is_not_sent_the_ids_that_we_made_up(server):
+    reply = [GEMINI.chunk({"functionCall": {"name": "weather"}}), *GEMINI.end()]
+    called, *_ = await chat_with(GEMINI, server, reply, GEMINI.end(), tools=[weather]).say()
+    assert called.function_calls()[0].id not in repr(server.bodies[1])
+    assert "sun in here" in repr(server.bodies[1])
+
+
 async def test_gemini_grounding_and_a_blocked_prompt(server):
     grounded = GEMINI.chunk({"text": "sun"}, groundingMetadata={"webSearchQueries": ["oslo"]})
     blocked = {"promptFeedback": {"blockReason": "PROHIBITED_CONTENT"}}

@@ -10,6 +10,7 @@ import trio
 
 from tests.agents.llm.chat import Chat, texts
 from trio_ambient import AmbientError, LlmAgent
+from trio_ambient.testing import sweep_cancellation
 
 from .formats import ANTHROPIC, GEMINI, OPENAI
 from .server import Refusal, Stream, open_server
@@ -171,3 +172,18 @@ async def test_leaving_mid_stream_closes_the_connection(api, server, how):
 async def test_a_lone_surrogate_does_not_poison_the_session(api, server):
     await chat_with(api, server, api.text("ok") + api.end()).say("cut \ud83d emoji")
     assert "cut ? emoji" in json.dumps(server.bodies[0])
+
+
+def test_no_socket_or_task_outlives_a_cancelled_request(api, record_property):
+    api.model(base_url="http://127.0.0.1")  # skips here if the SDK is missing
+
+    async def scenario(cancellable):
+        async with open_server() as server:
+            chat = chat_with(api, server, api.text("one ", "two") + api.end())
+            with cancellable:
+                await chat.say()
+        assert texts(chat.events) == ["one ", "two", "one two"][: len(chat.events)]
+
+    report = sweep_cancellation(scenario, seeds=[0], max_points=12)
+    record_property("points", report.points)
+    assert report.points > 5

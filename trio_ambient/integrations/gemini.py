@@ -92,26 +92,25 @@ class GeminiModel(ProviderModel):
             {"name": t.name, "description": t.description, "parameters_json_schema": t.parameters}
             for t in request.tools
         ]
-        body = encodable(
-            {
-                "contents": [json.loads(wire.dumps(Event(content=c))) for c in request.contents],
-                "instruction": request.instruction,
-                "functions": functions,
-            }
-        )
+        ours = encodable({"instruction": request.instruction, "functions": functions})
         config = self._config.model_copy()
-        config.system_instruction = body["instruction"] or None
+        config.system_instruction = ours["instruction"] or None
         if functions:
-            ours = types.Tool(function_declarations=body["functions"])
-            config.tools = [*(config.tools or ()), ours]
-        contents = [
-            types.Content.model_validate_json(json.dumps(event["content"]))
-            for event in body["contents"]
-        ]
-        return {"contents": contents, "config": config}
+            declared = types.Tool(function_declarations=ours["functions"])
+            config.tools = [*(config.tools or ()), declared]
+        return {"contents": [_content(content) for content in request.contents], "config": config}
 
     async def _send(self, body: Json) -> AsyncIterable[Any]:
         return await self._client.aio.models.generate_content_stream(model=self.name, **body)
+
+
+def _content(content: Content) -> types.Content:
+    tree = encodable(json.loads(wire.dumps(Event(content=content))))["content"]
+    for part in tree["parts"]:
+        call = part.get("functionCall") or part.get("functionResponse") or {}
+        if call.get("id", "").startswith("adk-"):  # Gemini gave no id, so it expects none
+            del call["id"]
+    return types.Content.model_validate_json(json.dumps(tree))
 
 
 def _dump(value: Any, fields: set[str]) -> Json:

@@ -30,8 +30,8 @@ _SCOPE = "trio_ambient"
 _LEVELS = ("pending", "running")  # the other statistics only grow
 
 _propagator = TraceContextTextMapPropagator()
-# A meter keeps only the first callback under each name, so its agents share one.
-_measured: weakref.WeakKeyDictionary[metrics.Meter, weakref.WeakSet[AmbientAgent]]
+# A provider keeps only the first callback under each name, so its agents share one.
+_measured: weakref.WeakKeyDictionary[metrics.MeterProvider, weakref.WeakSet[AmbientAgent]]
 _measured = weakref.WeakKeyDictionary()
 _measured_lock = threading.Lock()  # metrics are collected in a thread
 
@@ -45,12 +45,12 @@ def instrument(
     """Trace and measure ``ambient``, through the global providers unless others are given."""
     tracer = trace.get_tracer(_SCOPE, tracer_provider=tracer_provider)
     ambient.wrap_runs(partial(_run_span, tracer, ambient.name))
-    meter = metrics.get_meter(_SCOPE, meter_provider=meter_provider)
-    if meter not in _measured:
-        _measured[meter] = weakref.WeakSet()
-        _create_instruments(meter, _measured[meter])
+    provider = meter_provider or metrics.get_meter_provider()
+    if provider not in _measured:
+        _measured[provider] = weakref.WeakSet()
+        _create_instruments(provider.get_meter(_SCOPE), _measured[provider])
     with _measured_lock:
-        _measured[meter].add(ambient)
+        _measured[provider].add(ambient)
 
 
 @contextmanager

@@ -253,6 +253,14 @@ async def test_a_stuck_thread_is_left_behind_after_five_seconds(mock_clock, capl
     assert "'stuck' was cancelled, but its thread is still running" in caplog.text
 
 
+async def test_a_tool_cannot_run_an_agent_on_its_context():
+    async def delegate(ctx: ToolContext):
+        await LlmAgent("inner", ScriptedModel("hi")).run(ctx)
+
+    [got] = await responses([delegate], call("delegate"))
+    assert "transfer, or use a Runner" in got["error"]
+
+
 async def test_a_tool_with_a_schema_of_its_own():
     class Echo(Tool):
         async def call(self, args, ctx):

@@ -59,6 +59,7 @@ class Progress:
         self._events = ctx.session.events
         self._read = 0
         self._steps: defaultdict[str, Step] = defaultdict(Step)
+        self._paused: set[str] = set()  # the few steps that can be waiting
         self._activations: Counter[str] = Counter()
         self._continues: dict[str | None, str | None] = {}  # a turn, to the turn its work began in
         self._trace_answers(ctx.invocation_id)
@@ -84,17 +85,15 @@ class Progress:
 
     def is_waiting_below(self, path: str) -> bool:
         self._catch_up()
-        return any(
-            self.is_waiting(other)
-            for other, step in self._steps.items()
-            if step.awaited and other.startswith(f"{path}/")
-        )
+        return any(self.is_waiting(each) for each in self._paused if each.startswith(f"{path}/"))
 
     def _catch_up(self) -> None:
         for event in self._events[self._read :]:
             if event.author != "user" and self.includes(event):
                 path = (event.node_info and event.node_info.path) or f"{event.author}@1"
                 self._steps[path].read(event, path)
+                if event.long_running_tool_ids:
+                    self._paused.add(path)
         self._read = len(self._events)
 
     def _trace_answers(self, invocation_id: str) -> None:

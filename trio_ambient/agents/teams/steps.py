@@ -21,6 +21,8 @@ async def run_step(ctx: Context, agent: Agent, input: Any, branch: str | None = 
     The step that is returned is unfinished if it waits for a later turn. If cancelled, it is
     unfinished too, and a retry runs it again.
     """
+    if type(ctx) is not Context:  # a tool's context stores nothing, and steps are read from storage
+        raise TypeError(f"a tool cannot run {agent!r} on its context: transfer, or use a Runner")
     await trio.lowlevel.checkpoint()
     progress = Progress.of(ctx)
     path = progress.next_path(path_of(ctx), agent.name)
