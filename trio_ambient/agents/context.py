@@ -49,13 +49,12 @@ class Turn:
     # Parallel agents take turns, so that events are stored and passed on in one order.
     _speaking: trio.StrictFIFOLock = attrs.field(factory=trio.StrictFIFOLock, init=False)
 
-    async def publish(self, event: Event) -> Event:
+    async def publish(self, event: Event) -> None:
         async with self._speaking:
             if not event.partial:
                 event = await self.sessions.append(self.session, self.state.load_onto(event))
                 self.state.mark_saved()
             await self.pass_on(event)
-        return event
 
 
 @attrs.frozen(slots=False)
@@ -93,12 +92,12 @@ class Context:
         """Assignments and deletions are stored with the next event, or with a closing one."""
         return self._turn.state
 
-    async def emit(self, item: Event | str) -> Event:
-        """Stamp an event, store it, apply its state change, pass it on, and return it.
+    async def emit(self, item: Event | str) -> None:
+        """Stamp an event, store it, apply its state change, and pass it on.
 
         If cancelled, the event is stored whole or not at all, and may not have been passed on.
         """
         event = as_event(item, self.agent.name, self._turn.invocation_id, self.branch)
         if self.path is not None and event.node_info is None:
             event = attrs.evolve(event, node_info=NodeInfo(self.path))
-        return await self._turn.publish(event)
+        await self._turn.publish(event)

@@ -35,6 +35,8 @@ async def _drive_generator(generator: AsyncGenerator[Event | str, Any], emit: Em
         except StopAsyncIteration:
             return
         try:
-            step = generator.asend(await emit(item))
+            await emit(item)
         except BaseException as error:
             step = generator.athrow(error)
+        else:
+            step = generator.asend(None)

@@ -28,13 +28,12 @@ class Run:
     def key(self) -> str | None:
         return self._job.key
 
-    async def emit(self, item: Event | str) -> Event:
+    async def emit(self, item: Event | str) -> None:
         """Send an event to the outputs, and to no session. If cancelled, it was not sent."""
         event = item
         if not isinstance(event, Event) or not (event.author and event.invocation_id):
             event = as_event(item, self._author, invocation_id(self.trigger), None)
         await self._outputs.send(RunOutput(self.trigger, event, None, self.attempt))
-        return event
 
 
 active_run: ContextVar[Run | None] = ContextVar("active_run", default=None)

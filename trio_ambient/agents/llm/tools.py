@@ -70,13 +70,13 @@ class ToolContext(Context):
             raise ToolError(f"there is no agent {name!r} to transfer to, only {names!r}")
         self._outcome.transfer_to = name
 
-    async def emit(self, item: Event | str) -> Event:
+    async def emit(self, item: Event | str) -> None:
         """Report progress as a partial event: nothing is stored between a call and its response.
 
         If cancelled, it may not have been passed on.
         """
         event = as_event(item, self.agent.name, self.invocation_id, self.branch)
-        return await super().emit(attrs.evolve(event, partial=True))
+        await super().emit(attrs.evolve(event, partial=True))
 
 
 class Tool(ABC):
