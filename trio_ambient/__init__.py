@@ -1,18 +1,152 @@
 """Ambient agents for Trio: woken by a schedule, a webhook or a file, stopped by one cancel."""
 
-# ruff: noqa: F401, F403
-from .agents import *
-from .agents.llm import *
-from .agents.teams import *
+from .agents import Agent, AgentInvoker, Context, FunctionAgent, Runner
+from .agents.llm import FunctionTool, LlmAgent, Model, ModelRequest, Tool, ToolContext, ToolError
+from .agents.teams import LoopAgent, ParallelAgent, SequentialAgent
 from .errors import AmbientError, IntakeClosed
-from .events import *
-from .runtime import *
-from .sessions import *
-from .stores import *
+from .events import (
+    Blob,
+    CacheMetadata,
+    Citation,
+    CitationMetadata,
+    CodeExecutionResult,
+    Content,
+    Event,
+    EventActions,
+    ExecutableCode,
+    FileData,
+    FinishReason,
+    FunctionCall,
+    FunctionResponse,
+    GroundingChunk,
+    GroundingMetadata,
+    GroundingSegment,
+    GroundingSource,
+    GroundingSupport,
+    NodeInfo,
+    Part,
+    TriggerEvent,
+    UsageMetadata,
+    wire,
+)
+from .runtime import (
+    AmbientAgent,
+    AmbientStatus,
+    Outcome,
+    Retry,
+    Run,
+    RunnerTriggerConfig,
+    RunOutput,
+    Statistics,
+    Throttle,
+    TriggerSessionPolicy,
+    WhenBusy,
+    current_run,
+)
+from .sessions import InMemorySessionService, Session, SessionService
+from .stores import QueueStatistics, RunRecord, Store, open_store
 from .triggers.channel import ChannelSource
-from .triggers.cron import *
+from .triggers.cron import CronTrigger, FileTickWatermark, MissedTickPolicy, TickWatermark
 from .triggers.delivery import Deliver
-from .triggers.files import *
+from .triggers.files import FileWatchTrigger
 from .triggers.source import EventSource
-from .triggers.webhook import *
-from .triggers.webhook.verifiers import *
+from .triggers.webhook import (
+    Delivery,
+    Reply,
+    WebhookMount,
+    WebhookRejected,
+    WebhookRequest,
+    WebhookServer,
+    WebhookTrigger,
+    WebhookVerifier,
+)
+from .triggers.webhook.verifiers import (
+    GitHubVerifier,
+    SlackVerifier,
+    StandardWebhooksVerifier,
+    StripeVerifier,
+    TokenVerifier,
+)
+
+__all__ = [
+    "Agent",
+    "AgentInvoker",
+    "AmbientAgent",
+    "AmbientError",
+    "AmbientStatus",
+    "Blob",
+    "CacheMetadata",
+    "ChannelSource",
+    "Citation",
+    "CitationMetadata",
+    "CodeExecutionResult",
+    "Content",
+    "Context",
+    "CronTrigger",
+    "Deliver",
+    "Delivery",
+    "Event",
+    "EventActions",
+    "EventSource",
+    "ExecutableCode",
+    "FileData",
+    "FileTickWatermark",
+    "FileWatchTrigger",
+    "FinishReason",
+    "FunctionAgent",
+    "FunctionCall",
+    "FunctionResponse",
+    "FunctionTool",
+    "GitHubVerifier",
+    "GroundingChunk",
+    "GroundingMetadata",
+    "GroundingSegment",
+    "GroundingSource",
+    "GroundingSupport",
+    "InMemorySessionService",
+    "IntakeClosed",
+    "LlmAgent",
+    "LoopAgent",
+    "MissedTickPolicy",
+    "Model",
+    "ModelRequest",
+    "NodeInfo",
+    "Outcome",
+    "ParallelAgent",
+    "Part",
+    "QueueStatistics",
+    "Reply",
+    "Retry",
+    "Run",
+    "RunOutput",
+    "RunRecord",
+    "Runner",
+    "RunnerTriggerConfig",
+    "SequentialAgent",
+    "Session",
+    "SessionService",
+    "SlackVerifier",
+    "StandardWebhooksVerifier",
+    "Statistics",
+    "Store",
+    "StripeVerifier",
+    "Throttle",
+    "TickWatermark",
+    "TokenVerifier",
+    "Tool",
+    "ToolContext",
+    "ToolError",
+    "TriggerEvent",
+    "TriggerSessionPolicy",
+    "UsageMetadata",
+    "WebhookMount",
+    "WebhookRejected",
+    "WebhookRequest",
+    "WebhookServer",
+    "WebhookTrigger",
+    "WebhookVerifier",
+    "WhenBusy",
+    "current_run",
+    "open_store",
+    "wire",
+]

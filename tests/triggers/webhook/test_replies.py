@@ -57,6 +57,7 @@ async def test_a_post_becomes_a_trigger(engine):
         ({"body": b"not json"}, 400),
         ({"body": b""}, 400),
         ({"body": b"[NaN]"}, 400),
+        ({"body": b"[1e999]"}, 400),
         ({"body": b'"\xff"'}, 400),
         ({"body": b"{}", "headers": {"Content-Encoding": "gzip"}}, 400),
         ({"body": gzip.compress(b" " * 5000), "headers": {"Content-Encoding": "gzip"}}, 413),

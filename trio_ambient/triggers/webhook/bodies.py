@@ -3,8 +3,9 @@
 import gzip
 import io
 import json
+import math
 import zlib
-from typing import Any, NoReturn
+from typing import Any
 
 MAX_NESTING = 100
 
@@ -23,7 +24,7 @@ def gunzip(body: bytes, limit: int) -> bytes | None:
 def parse_json(data: bytes) -> Any:
     """Strict JSON, or a ``ValueError`` whose message can be shown to the sender."""
     try:
-        value = json.loads(data, parse_constant=_refuse_constant)
+        value = json.loads(data, parse_constant=_finite, parse_float=_finite)
         if data.count(b"[") + data.count(b"{") > MAX_NESTING:
             _check_nesting(value)
     except RecursionError:
@@ -33,8 +34,10 @@ def parse_json(data: bytes) -> Any:
     return value
 
 
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a JSON number")
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.40} is not a finite number")
+    return number
 
 
 def _check_nesting(value: Any) -> None:
