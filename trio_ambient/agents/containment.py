@@ -35,8 +35,8 @@ async def run_contained(
         await _disown_abandoned_nurseries()
         raise AmbientError(
             "agent.yield_in_cancel_scope",
-            "a helper generator yielded inside a cancel scope or nursery: decorate it with "
-            "@trio.as_safe_channel and read it under `async with`",
+            "a helper generator yielded inside a timeout or a nursery: move the yield out of the "
+            "timeout, or for a nursery decorate the helper with @trio.as_safe_channel",
         ) from error
 
 
