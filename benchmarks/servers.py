@@ -33,7 +33,7 @@ def ours(port, engine, with_runner, takes=0):
         recorder.completed += 1
 
     if with_runner:  # as google-adk's endpoint does, it checks a token
-        verifier = ta.TokenVerifier("bench", header="authorization")
+        verifier = ta.TokenVerifier("bench")
         work = {"invoker": ta.Runner(ta.FunctionAgent("bench", acknowledge), app_name="bench")}
     else:
         verifier, work = None, {"handler": handler}

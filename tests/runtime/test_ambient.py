@@ -244,7 +244,7 @@ async def test_a_channel_item_that_was_not_accepted_goes_first_in_the_next_run(a
         await nursery.start(ambient.run)
         await wait_all_tasks_blocked()
         await ambient.drain(1)
-    assert script.ended == ["a"]
+    assert (script.ended, source.undelivered.payload) == (["a"], "b")
     await ambient.run()
     assert (script.ended, ambient.statistics().accepted) == (["a", "b", "c"], 2)
 

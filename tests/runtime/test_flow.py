@@ -97,3 +97,8 @@ async def test_a_retry_chooses_its_errors(autojump_clock, on, attempts):
 async def test_a_timeout_is_retried(autojump_clock):
     starts = await play(Script(hold="a"), [(0, "a")], timeout=5, retry=Retry(2, jitter=0))
     assert starts == [(0, "a"), (6, "a")]
+
+
+def test_a_list_of_errors_is_refused():
+    with pytest.raises(TypeError, match="tuple"):
+        Retry(2, on=[OSError, KeyError])

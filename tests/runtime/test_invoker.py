@@ -85,3 +85,13 @@ async def test_any_invoker_will_do():
 def test_an_invoker_s_agent_replaces_the_one_given():
     given, real = FunctionAgent("given", two_steps), FunctionAgent("real", two_steps)
     assert AmbientAgent(given, invoker=Runner(real, app_name="app")).agent is real
+
+
+async def test_a_session_that_waits_for_its_retry_is_spared(autojump_clock):
+    async def fn(ctx):
+        yield f"attempt {current_run().attempt}"
+        assert ctx.trigger.payload or current_run().attempt == 2
+
+    policy = TriggerSessionPolicy.per_trigger(keep=2)
+    found = await sessions_after(range(20), fn, retry=Retry(2), session_policy=policy, prompt="go")
+    assert ["go", "attempt 1", "attempt 2"] in found.values()

@@ -1,11 +1,14 @@
 """What survives a restart, and what holds between two workers on one store."""
 
+import sqlite3
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
 import trio
+import trio.testing
 
 from tests.harness import Manual, Script, first_letter, running, until, until_totals
 from trio_ambient import (
@@ -308,3 +311,117 @@ async def test_a_worker_needs_no_source(location):
         await until(lambda: script.ended)
         nursery.cancel_scope.cancel()
     assert intake.statistics().accepted == 0
+
+
+async def test_a_handler_that_exits_the_process_becomes_a_dead_letter(worker, location):
+    async def exits(trigger, agent):
+        raise SystemExit(2)
+
+    with pytest.RaisesGroup(SystemExit, flatten_subgroups=True):
+        async with worker(exits) as ambient:
+            await ambient.send("a")
+            await trio.sleep_forever()
+    async with open_store(location) as store:
+        assert [run.status for run in await store.runs()] == ["dead"]
+
+
+async def test_a_handler_that_outlasts_its_lease_each_time_becomes_a_dead_letter(worker):
+    async def blocks(trigger, agent):
+        threading.Event().wait(0.25)
+        await trio.sleep_forever()
+
+    async with worker(blocks, lease=0.2, retry=Retry(2)) as ambient:
+        await ambient.send("a")
+        await until_totals(ambient.queue, dead=1)
+
+
+async def test_dead_letters_of_a_mended_key_function_run_in_line(worker):
+    script = Script(hold=["a1"])
+    async with worker(script, key=lambda trigger: trigger.typo) as broken:
+        await broken.send("a1", "a2", "a3")
+        await until_totals(broken.queue, dead=3)
+    async with worker(script, key=first_letter) as mended:
+        for number in await mended.store.dead_letters():
+            await mended.store.retry(number)
+        await until_totals(mended.queue, running=1, pending=2, skipped=3)
+        script.release("a1")
+        await until_totals(mended.queue, completed=3)
+    assert script.started == ["a1", "a2", "a3"]
+
+
+async def test_an_old_dead_letter_keeps_its_session_when_retried(location):
+    async def fn(ctx):
+        yield "tried"
+        assert len(ctx.session.events) == 3
+
+    async with open_store(location, retention=0.1) as store:
+        runner = Runner(FunctionAgent("a", fn), app_name="app", sessions=store.sessions)
+        async with running(invoker=runner, queue=(queue := store.queue("q"))) as ambient:
+            await ambient.send("a")
+            await until_totals(queue, dead=1)
+            ambient.pause()
+            await store.retry(*await store.dead_letters())
+            await trio.sleep(0.3)  # the database's clock passes the retention
+            ambient.resume()
+            await until(lambda: ambient.statistics().completed)
+
+
+async def test_two_queues_on_two_workers_take_turns_on_a_session(location):
+    async def increment(ctx):
+        before = ctx.state.get("n", 0)
+        yield "read"
+        ctx.state["n"] = before + 1
+
+    config = RunnerTriggerConfig("u", session_policy=TriggerSessionPolicy.shared("s"))
+
+    async def work(name):
+        async with open_store(location) as store:
+            runner = Runner(FunctionAgent("a", increment), app_name="app", sessions=store.sessions)
+            async with running(invoker=runner, config=config, queue=store.queue(name)) as ambient:
+                await ambient.send(*range(10))
+                await until_totals(store.queue(name), completed=10)
+
+    async with trio.open_nursery() as nursery:
+        for name in ("hook", "cron"):
+            nursery.start_soon(work, name)
+    async with open_store(location) as store:
+        assert (await store.sessions.get("app", "u", "s")).state == {"n": 20}
+
+
+async def test_a_long_session_is_read_whole(location):
+    async with open_store(location) as store:
+        session = await store.sessions.create("app", "u", "s")
+        async with trio.open_nursery() as nursery:
+            for _ in range(2100):
+                nursery.start_soon(store.sessions.append, session, Event())
+        loaded = await store.sessions.get("app", "u", "s")
+    assert sorted(event.id for event in loaded.events) == sorted(e.id for e in session.events)
+
+
+async def test_a_task_that_outlives_its_completed_run_may_write(worker, nursery):
+    go, done = trio.Event(), trio.Event()
+
+    async def later():
+        await go.wait()
+        await ambient.store.sessions.create("app", "u", "s")
+        done.set()
+
+    async def handler(trigger, agent):
+        nursery.start_soon(later)
+
+    async with worker(handler) as ambient:
+        await ambient.send("a")
+        await until_totals(ambient.queue, completed=1)
+        go.set()
+        await done.wait()
+        assert await ambient.store.sessions.get("app", "u", "s")
+
+
+async def test_a_locked_store_holds_no_slot_of_a_shared_limiter(tmp_path):
+    limiter = trio.CapacityLimiter(4)
+    async with open_store(tmp_path / "a.db") as store:
+        with closing(sqlite3.connect(tmp_path / "a.db", isolation_level=None)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            async with running(Script(), queue=store.queue("q"), max_concurrent_triggers=limiter):
+                await trio.testing.wait_all_tasks_blocked(0.05)
+                assert limiter.borrowed_tokens == 0

@@ -89,6 +89,7 @@ async def test_no_password_reaches_an_error_or_a_repr(cluster):
         f"postgresql://127.0.0.1:{PASSWORD}/a@{here}/postgres",
         f"postgresql://ambient:{PASSWORD}%zz@{here}/postgres",
         f"mysql://ambient:{PASSWORD}@{here}/postgres",
+        Path(cluster.url()),
     ]:
         assert PASSWORD not in "".join(traceback.format_exception(await refusal(url)))
     async with open_store(cluster.new_database()) as store:

@@ -79,8 +79,8 @@ def describe_event(event: Event) -> str:
         return ""
     said = [
         event.content_text(),
-        *(f"calls {call.name}({json_line(call.args)})" for call in event.function_calls()),
-        *(f"{got.name} gave {json_line(got.response)}" for got in event.function_responses()),
+        *(f"calls {call.name}({call.args!r})" for call in event.function_calls()),
+        *(f"{got.name} gave {got.response!r}" for got in event.function_responses()),
         f"error {event.error_code}: {event.error_message}" if event.error_code else "",
     ]
     text = "; ".join(filter(None, said))

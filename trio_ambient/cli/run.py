@@ -15,6 +15,7 @@ from .report import Report
 from .terminal import SafeFormatter, failure, json_option
 
 _CANCELLED_EXIT_CODE = 130
+_PRINT_SECONDS = 2.0
 
 
 @click.command()
@@ -61,6 +62,7 @@ class _Service:
     _report: Report
     _drain_timeout: float
     _running: list[AmbientAgent] = attrs.Factory(list)
+    _serving: trio.CancelScope = attrs.Factory(trio.CancelScope)
     _cancelled: bool = False
 
     async def serve(self, app: object) -> bool:
@@ -69,7 +71,8 @@ class _Service:
             async with open_plain_nursery() as nursery:
                 nursery.start_soon(self._obey, signals, nursery)
                 async with open_agents(app) as agents:
-                    await self._run_all(agents)
+                    with self._serving:
+                        await self._run_all(agents)
                 nursery.cancel_scope.cancel()
         return not self._cancelled
 
@@ -92,6 +95,8 @@ class _Service:
         if self._running:  # during start-up there is nothing to wait for
             for agent in self._running:
                 agent.request_drain(self._drain_timeout)
+            # The agents end by their own deadline. This one is for output that nobody reads.
+            self._serving.deadline = trio.current_time() + self._drain_timeout + _PRINT_SECONDS
             text = f"draining for up to {self._drain_timeout:g} s; signal again to cancel"
             nursery.start_soon(self._report.note, "draining", text)
             await anext(signals)

@@ -75,7 +75,7 @@ def _row(run: RunRecord) -> list[object]:
 @_store_command
 @click.option("--status", type=click.Choice(list(STATES_BY_STATUS)))
 @click.option("--queue")
-@click.option("-n", "--limit", type=click.IntRange(1, 1_000_000), default=50, show_default=True)
+@click.option("-n", "--limit", type=click.IntRange(1, 10_000), default=50, show_default=True)
 async def runs(store: Store, as_json: bool, **choice: Any) -> list[str]:
     """List runs, newest first."""
     found = await store.runs(**choice)
@@ -123,9 +123,8 @@ async def _dead_letters(
     if every == bool(numbers):
         raise click.UsageError("name some runs, or pass --all")
     if every:
-        found = await store.runs(status="dead", queue=queue, limit=1_000_000)
-    else:
-        found = [await store.get_run(number) for number in set(numbers)]
+        return await store.dead_letters(queue=queue)
+    found = [await store.get_run(number) for number in set(numbers)]
     for run in found:
         if run.status != "dead":
             raise click.ClickException(f"run {run.number} is {run.status}, not a dead letter")

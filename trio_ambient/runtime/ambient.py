@@ -16,7 +16,7 @@ from ..triggers.source import EventSource
 from .attempt import Attempts, RunWrapper, Work
 from .dispatcher import Dispatcher, Gate
 from .flow import Flow, Throttle, WhenBusy
-from .intake import Intake, Sorter
+from .intake import Intake
 from .invocation import Invocations
 from .lifetime import Lifetime
 from .memory import MemoryBacklog
@@ -24,6 +24,7 @@ from .outputs import Outputs, RunOutput
 from .policy import KeyFunction, RunnerTriggerConfig
 from .queue import Backlog, TriggerQueue
 from .retry import Retry
+from .sorter import Sorter
 from .statistics import Statistics, Tally
 
 Handler = Callable[[TriggerEvent, Any], Emitting]
@@ -83,7 +84,7 @@ class AmbientAgent:
         self._invoker = invoker
         self._work: Work | None = None
         if invoker is not None:
-            self._work = Invocations(invoker, config)
+            self._work = Invocations(invoker, config, retry, max_pending)
         elif handler is not None:
             self._work = lambda job, run: drive(handler(job.trigger, agent), run.emit)
         self._limiter = (
@@ -178,7 +179,7 @@ class AmbientAgent:
         if self._queue is None:
             backlog = MemoryBacklog(self._flow, self._tally, *self._memory_bounds)
         else:
-            backlog = self._queue.backlog(self._flow, self._retry, self._tally)
+            backlog = self._queue.backlog(self._flow, self._retry, self._sorter, self._tally)
         sources = [
             (source, Intake(backlog, self._sorter, self._tally, source.rerun_failed))
             for source in self.sources

@@ -11,12 +11,12 @@ import trio
 from .._nursery import unwrap
 from ..agents.containment import run_contained
 from ..errors import AmbientError
-from .intake import Sorter
 from .job import Ending, Job, Outcome
 from .outputs import Outputs, RunOutput
 from .queue import Backlog
 from .retry import Retry
 from .run import Run, active_run
+from .sorter import Sorter
 from .statistics import Tally, describe
 
 logger = logging.getLogger("trio_ambient.runtime")
@@ -55,6 +55,9 @@ class Attempts:
                 finished = await self._run(job, run)
         except* Exception as group:
             error = unwrap(group)
+        except* SystemExit as group:
+            error = unwrap(group)  # or a store would run it again at every start, for ever
+            raise
         finally:
             ending = _COMPLETED if finished else self._unfinished(job, error)
             self.backlog.settle(job, ending)
@@ -89,8 +92,7 @@ class Attempts:
     async def _start(self, job: Job, run: Run) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
         if job.unsorted:
-            # Raises what intake met, unless the code was mended since and a person asked again.
-            job = attrs.evolve(job)
+            job = attrs.evolve(job)  # sorting again raises what intake met, now in the run
             if not self.sorter.sort(job):
                 return
         await self.work(job, run)

@@ -8,6 +8,7 @@ from ..triggers.delivery import Commit
 from .flow import Flow
 from .job import Ending, Job
 from .retry import Retry
+from .sorter import Sorter
 from .statistics import Tally
 
 
@@ -44,4 +45,4 @@ class Backlog(Protocol):
 
 
 class TriggerQueue(Protocol):
-    def backlog(self, flow: Flow, retry: Retry | None, tally: Tally) -> Backlog: ...
+    def backlog(self, flow: Flow, retry: Retry | None, sorter: Sorter, tally: Tally) -> Backlog: ...

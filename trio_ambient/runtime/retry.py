@@ -27,6 +27,11 @@ class Retry:
     jitter: float = attrs.field(default=0.1, validator=ge(0), kw_only=True)
     on: ErrorTypes | Callable[[BaseException], bool] = attrs.field(default=Exception, kw_only=True)
 
+    @on.validator
+    def _check_on(self, _: object, on: object) -> None:
+        if not all(isinstance(e, type) for e in on) if isinstance(on, tuple) else not callable(on):
+            raise TypeError(f"on must be an exception type, a tuple of them or a predicate: {on!r}")
+
     @max_delay.default
     def _five_minutes_or_the_first_delay(self) -> float:
         return max(300.0, self.initial_delay)

@@ -14,7 +14,7 @@ Step = Callable[[Transaction, list[Any]], Sequence[Any]]
 """Handles all of a batch's items that name it, and gives one result for each.
 
 It may be run again after a rollback, so it changes nothing but the database. It may refuse by
-raising ``AmbientError``, but only before its first write.
+raising ``AmbientError``, but only before its first write. It is brief: all others wait for it.
 """
 
 
@@ -23,6 +23,7 @@ class Request:
     step: Step
     item: object
     lock: int | None
+    writes: bool = True
     give_up_at: float = math.inf  # on the monotonic clock; matters only during an outage
     result: Any = None
     error: Exception | None = None
@@ -34,7 +35,8 @@ def commit(driver: Driver, batch: Sequence[Request]) -> set[int]:
     groups: dict[Step, list[Request]] = {}
     for request in batch:
         groups.setdefault(request.step, []).append(request)
-    with driver.transaction({each.lock for each in batch if each.lock is not None}) as tx:
+    locks = {request.lock for request in batch if request.lock is not None}
+    with driver.transaction(locks, any(request.writes for request in batch)) as tx:
         for step, requests in groups.items():
             try:
                 results, error = step(tx, [request.item for request in requests]), None
@@ -43,3 +45,8 @@ def commit(driver: Driver, batch: Sequence[Request]) -> set[int]:
             for request, result in zip(requests, results, strict=True):
                 request.result, request.error = result, error
     return tx.woken
+
+
+def alone(fn: Callable[[Transaction], object]) -> Step:
+    """A step that shares its transaction with others, but not its statements."""
+    return lambda tx, items: [fn(tx)]

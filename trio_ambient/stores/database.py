@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import trio
 
 from ..errors import AmbientError
-from .batch import Request, Step, commit
+from .batch import Request, alone, commit
 from .drivers.driver import Driver, Transaction, Unavailable
 
 logger = logging.getLogger("trio_ambient.stores")
@@ -27,6 +27,7 @@ T = TypeVar("T")
 PATIENCE_SECONDS = 30.0
 CLOSE_SECONDS = 0.5
 _MAX_BATCH = 256
+_LOG_EVERY_SECONDS = 10.0
 
 
 class Database:
@@ -65,9 +66,8 @@ class Database:
             else:
                 logger.warning("%s does not answer; its thread ends by itself", self.driver.name)
 
-    def submit(self, step: Step, item: object, lock: int | None = None) -> Request:
+    def submit(self, request: Request) -> Request:
         """Put a request in line, where it stays until it is done or the store closes."""
-        request = Request(step, item, lock)
         with self._changed:
             if self._closing.is_set():
                 request.error = self._closed()
@@ -94,14 +94,18 @@ class Database:
         fn: Callable[[Transaction], T],
         *,
         lock: int | None = None,
+        writes: bool = True,
         patience: float = PATIENCE_SECONDS,
     ) -> T:
         """Run ``fn`` in a transaction. Raises ``store.unavailable`` once ``patience`` is spent."""
         await trio.lowlevel.checkpoint_if_cancelled()
-        request = self.submit(alone(fn), None, lock)
-        request.give_up_at = time.monotonic() + patience
-        result: T = await self.result_of(request)
+        request = Request(alone(fn), None, lock, writes, time.monotonic() + patience)
+        result: T = await self.result_of(self.submit(request))
         return result
+
+    async def read(self, fn: Callable[[Transaction], T], patience: float = PATIENCE_SECONDS) -> T:
+        """``run`` without SQLite's write lock."""
+        return await self.run(fn, writes=False, patience=patience)
 
     async def _ends_in_time(self) -> bool:
         with trio.move_on_after(CLOSE_SECONDS, shield=True):
@@ -136,21 +140,20 @@ class Database:
             self._tell_trio(self._ended.set)
 
     def _serve(self) -> None:
-        failures = 0
+        failures, logged = 0, -math.inf
         while batch := self._next_batch():
             try:
                 self._commit(batch)
             except Unavailable as cause:
                 message = f"{self.driver.name} is unavailable: {cause}"
-                if failures % 60 == 0:
+                if time.monotonic() > logged + _LOG_EVERY_SECONDS:
+                    logged = time.monotonic()
                     logger.error("%s; work waits, and resumes by itself", message)
                 failures += 1
                 self._refuse(AmbientError("store.unavailable", message), until=time.monotonic())
                 if self._closing.wait(min(0.05 * failures, 1.0)):
                     return
             else:
-                if failures:
-                    logger.info("%s answers again", self.driver.name)
                 failures = 0
 
     def _next_batch(self) -> list[Request]:
@@ -187,8 +190,3 @@ class Database:
     def _tell_trio(self, fn: Callable[..., object], *args: object) -> None:
         with suppress(trio.RunFinishedError):
             self._token.run_sync_soon(fn, *args)
-
-
-def alone(fn: Callable[[Transaction], object]) -> Step:
-    """A step that shares its transaction with others, but not its statements."""
-    return lambda tx, items: [fn(tx)]

@@ -6,13 +6,16 @@ from typing import Any
 
 import attrs
 
+from ..errors import AmbientError
 from ..events import Event, wire
 from ..sessions.scopes import Owner, owner_of
 from ..sessions.session import PER_TRIGGER_PREFIX, Session, session_exists, session_not_found
 from .drivers.driver import Transaction
+from .queue.rows import Claim
 from .text import name, to_json
 
 _THE_SESSION = "app_name = ? AND user_id = ? AND id = ?"
+_PAGE = 1000
 
 
 @attrs.frozen
@@ -27,28 +30,53 @@ def _owner(owner: Owner) -> str:
     return name(json.dumps(owner))
 
 
-def create(tx: Transaction, address: Owner, trigger_seq: int | None) -> Session:
+@attrs.frozen
+class Reading:
+    """A session with no events in it yet, and the first page of those that were not known."""
+
+    session: Session
+    ref: int
+    length: int
+    page: list[str]
+
+
+def create(tx: Transaction, address: Owner, claim: Claim | None) -> Session:
     per_trigger = address[2].startswith(PER_TRIGGER_PREFIX)
+    holder = (claim.seq, claim.lease) if claim else (None, None)
     if not tx.all(
         "INSERT INTO ambient_sessions"
-        " (app_name, user_id, id, address, updated_at, per_trigger, trigger_seq)"
-        " VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING RETURNING ref",
-        *(*map(name, address), json.dumps(address), tx.now, int(per_trigger), trigger_seq),
+        " (app_name, user_id, id, address, updated_at, per_trigger, trigger_seq, trigger_lease)"
+        " VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING RETURNING ref",
+        *(*map(name, address), json.dumps(address), tx.now, int(per_trigger), *holder),
     ):
         raise session_exists(*address)
-    return _session(tx, address, [])
+    return _session(tx, address)
 
 
-def read(tx: Transaction, address: Owner, known: History) -> tuple[Session, int] | None:
-    """The session and its ``ref``. Only the events after ``known`` are fetched."""
-    # Locked, so that the events and the state are of one moment.
-    select = f"SELECT ref FROM ambient_sessions WHERE {_THE_SESSION} FOR UPDATE"
-    if (ref := tx.value(select, *map(name, address))) is None:
+def read(tx: Transaction, address: Owner, known: History, taker: Claim | None) -> Reading | None:
+    """With a ``taker``, also makes it the holder, or raises ``session.held``."""
+    # Locked, so that the length and the state are of one moment.
+    columns = "ref, length, trigger_seq, trigger_lease"
+    select = f"SELECT {columns} FROM ambient_sessions WHERE {_THE_SESSION} FOR UPDATE"
+    if (row := tx.one(select, *map(name, address))) is None:
         return None
-    events = list(known.events) if ref == known.ref else []
-    newer = "SELECT body FROM ambient_events WHERE ref = ? AND position > ? ORDER BY position"
-    events += [wire.loads(body.encode()) for (body,) in tx.all(newer, ref, len(events))]
-    return _session(tx, address, events), ref
+    ref, length, *holder = row
+    if taker is not None and holder != [taker.seq, taker.lease]:
+        if tx.one("SELECT 1 FROM ambient_triggers WHERE seq = ? AND lease = ?", *holder):
+            raise AmbientError("session.held", "a run from another queue is taking its turn")
+        take = "UPDATE ambient_sessions SET trigger_seq = ?, trigger_lease = ? WHERE ref = ?"
+        tx.all(take, taker.seq, taker.lease, ref)
+    after = len(known.events) if ref == known.ref else 0
+    return Reading(_session(tx, address), ref, length, page(tx, ref, after, length))
+
+
+def page(tx: Transaction, ref: int, after: int, length: int) -> list[str]:
+    rows = tx.all(
+        "SELECT body FROM ambient_events WHERE ref = ? AND position > ? AND position <= ?"
+        " ORDER BY position",
+        *(ref, after, min(length, after + _PAGE)),
+    )
+    return [body for (body,) in rows]
 
 
 def addresses(tx: Transaction, column_values: dict[str, str]) -> list[Owner]:
@@ -57,9 +85,9 @@ def addresses(tx: Transaction, column_values: dict[str, str]) -> list[Owner]:
     return [tuple(json.loads(row[0])) for row in tx.all(select, *map(name, column_values.values()))]
 
 
-def events_of(tx: Transaction, invocation_id: str) -> list[Event]:
+def events_of(tx: Transaction, invocation_id: str) -> list[str]:
     select = "SELECT ref, position, body FROM ambient_events WHERE invocation = ?"
-    return [wire.loads(row[2].encode()) for row in sorted(tx.all(select, name(invocation_id)))]
+    return [body for *_, body in sorted(tx.all(select, name(invocation_id)))]
 
 
 def delete(tx: Transaction, address: Owner) -> None:
@@ -111,9 +139,9 @@ class Append:
             tx.all("DELETE FROM ambient_state WHERE owner = ? AND name = ?", *removal)
 
 
-def _session(tx: Transaction, address: Owner, events: list[Event]) -> Session:
+def _session(tx: Transaction, address: Owner) -> Session:
     owners = map(_owner, (address[:1], address[:2], address))
     entries = tx.all("SELECT entry FROM ambient_state WHERE owner IN (?, ?, ?)", *owners)
     state: dict[str, Any] = dict(json.loads(entry) for (entry,) in entries)
     app_name, user_id, session_id = address
-    return Session(app_name, user_id, session_id, state, events)
+    return Session(app_name, user_id, session_id, state)

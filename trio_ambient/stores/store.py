@@ -1,13 +1,14 @@
 """``open_store``: the queue, sessions and watermarks in one database."""
 
 import os
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 
 from ..errors import AmbientError, missing_extra
-from ..events import Event
+from ..events import Event, wire
 from ..runtime.job import invocation_id
 from ..sessions import Session, SessionService
 from . import session_rows, text
@@ -44,7 +45,7 @@ class Store:
 
     async def queues(self) -> dict[str, QueueStatistics]:
         """Every queue that holds a trigger, finished or not."""
-        return await self._database.run(
+        return await self._database.read(
             lambda tx: {
                 records.readable(queue): records.queue_statistics(tx, queue)
                 for queue in records.queue_names(tx)
@@ -60,15 +61,22 @@ class Store:
         if limit < 1:
             raise ValueError(f"limit must be positive, not {limit!r}")
         stored = None if queue is None else text.name(queue)
-        return await self._database.run(lambda tx: records.list_runs(tx, stored, status, limit))
+        rows = await self._database.read(lambda tx: records.list_runs(tx, stored, status, limit))
+        return await text.decode_all(records.as_record, rows)
+
+    async def dead_letters(self, *, queue: str | None = None) -> list[int]:
+        """Their numbers, oldest first."""
+        stored = None if queue is None else text.name(queue)
+        return await self._database.read(lambda tx: records.dead_letters(tx, stored))
 
     async def get_run(self, number: int) -> RunRecord:
-        return await self._database.run(partial(records.get_run, number=number))
+        return await self._database.read(partial(records.get_run, number=number))
 
     async def events_of(self, run: RunRecord) -> list[Event]:
         """What the run's attempts stored in this store's sessions."""
         invocation = invocation_id(run.trigger)
-        return await self._database.run(lambda tx: session_rows.events_of(tx, invocation))
+        bodies = await self._database.read(lambda tx: session_rows.events_of(tx, invocation))
+        return await text.decode_all(wire.loads, bodies)
 
     async def find_sessions(
         self, session_id: str, *, app_name: str | None = None, user_id: str | None = None
@@ -76,7 +84,7 @@ class Store:
         """The sessions with this id, of any app and user unless those are given."""
         given = {"id": session_id, "app_name": app_name, "user_id": user_id}
         wanted = {column: value for column, value in given.items() if value is not None}
-        addresses = await self._database.run(lambda tx: session_rows.addresses(tx, wanted))
+        addresses = await self._database.read(lambda tx: session_rows.addresses(tx, wanted))
         return [found for address in addresses if (found := await self.sessions.get(*address))]
 
     async def retry(self, number: int) -> int:
@@ -116,7 +124,7 @@ def _driver_for(location: str) -> Driver:
         except ModuleNotFoundError as error:
             raise missing_extra("postgres", "a PostgreSQL store") from error
         return PostgresDriver(location)
-    if "://" in location or "password=" in location or location in ("", ":memory:"):
+    if re.search(r"^\w{2,}(\+\w+)?:/|password=", location) or location in ("", ":memory:"):
         # Not quoted: it may hold a password.
         raise AmbientError("store.bad_url", "a store is a file's path or a postgresql:// URL")
     return SqliteDriver(Path(location))

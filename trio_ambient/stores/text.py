@@ -2,10 +2,18 @@
 
 import hashlib
 import json
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import trio
 
 from ..errors import AmbientError
 
+Raw = TypeVar("Raw")
+Value = TypeVar("Value")
+
 MAX_NAME = 256
+_DECODED_PER_TURN = 50
 
 
 def name(text: str) -> str:
@@ -27,3 +35,13 @@ def to_json(value: object, what: str) -> str:
         return json.dumps(value, separators=(",", ":"))
     except (TypeError, ValueError, RecursionError) as error:
         raise AmbientError("store.not_json", f"cannot store {what} as JSON: {error}") from error
+
+
+async def decode_all(decode: Callable[[Raw], Value], rows: Sequence[Raw]) -> list[Value]:
+    """Outside the transaction, which others wait for, and letting other tasks run meanwhile."""
+    values: list[Value] = []
+    for start in range(0, len(rows), _DECODED_PER_TURN):
+        if start:
+            await trio.lowlevel.checkpoint()
+        values += map(decode, rows[start : start + _DECODED_PER_TURN])
+    return values

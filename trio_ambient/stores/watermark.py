@@ -23,7 +23,9 @@ class StoreWatermark:
 
     async def read(self) -> datetime | None:
         select = "SELECT microseconds FROM ambient_watermarks WHERE name = ?"
-        found = await self._database.run(lambda tx: tx.value(select, self._name), patience=math.inf)
+        found = await self._database.read(
+            lambda tx: tx.value(select, self._name), patience=math.inf
+        )
         return None if found is None else _EPOCH + int(found) * _MICROSECOND
 
     async def write(self, cursor: datetime) -> None:

@@ -40,7 +40,9 @@ class Driver(Protocol):
     def open(self, create: bool, wake: Callable[[int | None], None]) -> None:
         """Connect and migrate. ``wake`` hears other processes' topics; ``None`` means any."""
 
-    def transaction(self, locks: Collection[int]) -> AbstractContextManager[Transaction]:
+    def transaction(
+        self, locks: Collection[int], writes: bool
+    ) -> AbstractContextManager[Transaction]:
         """Commits durably on exit, and excludes all others that name one of ``locks``."""
 
     def interrupt(self) -> None:

@@ -104,7 +104,7 @@ class PostgresDriver:
         self._listener.start()
 
     @contextmanager
-    def transaction(self, locks: Collection[int]) -> Iterator[Transaction]:
+    def transaction(self, locks: Collection[int], writes: bool) -> Iterator[Transaction]:
         # All locks first and in order, so that two replicas cannot each hold what the other needs.
         locking = "".join(f"SELECT pg_advisory_xact_lock({lock:d});" for lock in sorted(locks))
         try:

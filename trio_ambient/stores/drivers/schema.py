@@ -51,7 +51,9 @@ CREATE TABLE ambient_sessions (
     length BIGINT NOT NULL DEFAULT 0,
     updated_at DOUBLE PRECISION NOT NULL,
     per_trigger INTEGER NOT NULL,
+    -- The claim that last took a turn. It holds the session for as long as it keeps that lease.
     trigger_seq BIGINT,
+    trigger_lease BIGINT,
     UNIQUE (id, user_id, app_name)
 );
 CREATE INDEX ambient_sessions_user ON ambient_sessions (app_name, user_id, ref);

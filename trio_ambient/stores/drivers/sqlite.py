@@ -52,11 +52,11 @@ class SqliteDriver:
             raise AmbientError("store.unavailable", f"cannot open {self.name}: {error}") from error
 
     @contextmanager
-    def transaction(self, locks: Collection[int]) -> Iterator[Transaction]:
+    def transaction(self, locks: Collection[int], writes: bool) -> Iterator[Transaction]:
         assert self._connection is not None
         try:
             try:
-                self._execute_when_free("BEGIN IMMEDIATE")
+                self._execute_when_free("BEGIN IMMEDIATE" if writes else "BEGIN")
                 began = time.monotonic()
                 yield Transaction(self._execute, time.time(), began)
                 self._connection.commit()
@@ -103,7 +103,7 @@ class SqliteDriver:
 
     def _migrate(self) -> None:
         serial = "INTEGER PRIMARY KEY AUTOINCREMENT"
-        with self.transaction(()) as tx:
+        with self.transaction((), writes=True) as tx:
             # Read again under the lock: another process may have been first.
             for statement in schema.statements_after(self._version(), self.name, serial=serial):
                 tx.all(statement)

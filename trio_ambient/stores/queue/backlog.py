@@ -7,16 +7,18 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 
+import attrs
 import trio
 
 from ..._nursery import open_plain_nursery
-from ...errors import IntakeClosed
+from ...errors import AmbientError, IntakeClosed
 from ...runtime.flow import WhenBusy
-from ...runtime.job import Ending, Job, Stop
+from ...runtime.job import Ending, Job, Outcome, Stop
+from ...runtime.sorter import Sorter
 from ...runtime.statistics import Tally, describe
 from ...triggers.delivery import Commit
-from ..batch import Request
-from ..database import Database, alone
+from ..batch import Request, alone
+from ..database import Database
 from ..drivers.driver import Transaction
 from .admission import Admissions, Verdict
 from .claims import Claims, Settlement
@@ -28,6 +30,7 @@ logger = logging.getLogger("trio_ambient.stores")
 _MAX_CLAIM = 128
 _FULL_RETRY_SECONDS = 0.1
 _SETTLE_SECONDS = 1.0
+_REFUSED_SECONDS = 1.0
 
 
 class StoreBacklog:
@@ -38,6 +41,7 @@ class StoreBacklog:
         database: Database,
         admissions: Admissions,
         claims: Claims,
+        sorter: Sorter,
         tally: Tally,
         prune: Callable[[], Awaitable[None]],
     ) -> None:
@@ -45,15 +49,16 @@ class StoreBacklog:
         self._admissions = admissions
         self._claims = claims
         self._queue = claims.queue
+        self._sorter = sorter
         self._tally = tally
         self._prune = prune
         # A renewal is also how a worker learns that another process has replaced its run.
         interval = 0.2 if admissions.flow.when_busy is WhenBusy.REPLACE else 1.0
         self._leases = Leases(database, claims, min(interval, claims.lease_seconds / 5))
         self._dispatcher = trio.lowlevel.ParkingLot()
-        self._look_at = -math.inf
+        self._more_likely = self._woken = self._refused = False
         self._last_settlement: Request | None = None
-        self._closed = self._finished = self._exhausted = False
+        self._closed = self._finished = False
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
@@ -79,7 +84,7 @@ class StoreBacklog:
         while True:
             if self._closed:
                 raise IntakeClosed
-            request = self._database.submit(self._admissions.put_all, row, lock)
+            request = self._database.submit(Request(self._admissions.put_all, row, lock))
             verdict: Verdict = await self._database.result_of(request)
             if not verdict.full:
                 break
@@ -89,26 +94,26 @@ class StoreBacklog:
             await commit()
 
     async def wait_for_work(self) -> int:
-        while not self._exhausted and trio.current_time() < self._look_at:
-            with trio.move_on_at(self._look_at):
-                await self._dispatcher.park()
-        return 0 if self._exhausted else _MAX_CLAIM
+        if self._refused:  # on a full disk, looking succeeds and claiming fails
+            self._refused = False
+            await trio.sleep(_REFUSED_SECONDS)
+        # Looking holds no slot, so neither an idle queue nor an outage starves a shared limiter.
+        while not self._more_likely:
+            self._woken = False
+            wait = await self._database.read(self._claims.seconds_until_ready, patience=math.inf)
+            if wait is None and self._finished and not self._woken:
+                return 0
+            if wait is not None and wait <= 0:
+                break
+            if not self._woken:
+                with trio.move_on_after(min(wait or math.inf, self._database.driver.poll_interval)):
+                    await self._dispatcher.park()
+        return _MAX_CLAIM
 
     async def claim(self, limit: int) -> list[Claim]:
-        lease = secrets.randbits(63)
-        self._look_at = math.inf  # a wake-up from here on lowers it again
-        try:
-            claims, wait, self._exhausted = await self._database.run(
-                partial(self._claim, lease=lease, limit=limit, finished=self._finished),
-                lock=self._queue.lock if self._claims.throttle else None,
-                patience=math.inf,
-            )
-        except trio.Cancelled:
-            release = alone(partial(self._claims.release, lease=lease))
-            self._last_settlement = self._database.submit(release, None, self._queue.lock)
-            raise
-        wait = min(wait, self._database.driver.poll_interval)
-        self._look_at = min(self._look_at, trio.current_time() + wait)
+        claims = await self._take(secrets.randbits(63), limit)
+        self._more_likely = len(claims) == limit
+        claims = [claim for claim in claims if not (claim.unsorted and self._requeued(claim))]
         for claim in claims:
             claim.scope, claim.database = trio.CancelScope(), self._database
         self._leases.held.update(claims)
@@ -119,10 +124,12 @@ class StoreBacklog:
     def settle(self, job: Job, ending: Ending) -> None:
         assert isinstance(job, Claim)
         job.scope = None
+        if ending.outcome is Outcome.COMPLETED:
+            job.database = None  # a task that it started elsewhere writes in its own name
         self._leases.held.remove(job)
         self._tally.count_ending(job, ending)
         self._last_settlement = self._database.submit(
-            self._claims.settle_all, Settlement.of(job, ending), self._queue.lock_for(job)
+            Request(self._claims.settle_all, Settlement.of(job, ending), self._queue.lock_for(job))
         )
         if self._finished:
             self._wake()
@@ -134,11 +141,33 @@ class StoreBacklog:
         self._finished = True
         self._wake()
 
-    def _claim(
-        self, tx: Transaction, lease: int, limit: int, finished: bool
-    ) -> tuple[list[Claim], float, bool]:
-        claims, wait = self._claims.claim(tx, lease, limit)
-        return claims, wait, finished and not claims and not self._claims.any_open(tx)
+    async def _take(self, lease: int, limit: int) -> list[Claim]:
+        lock = self._queue.lock if self._claims.throttle else None
+        claim = partial(self._claims.claim, lease=lease, limit=limit)
+        try:
+            return await self._database.run(claim, lock=lock, patience=0)
+        except trio.Cancelled:
+            self._settle_by(partial(self._claims.release, lease=lease))
+            raise
+        except AmbientError as error:
+            if error.code != "store.unavailable":
+                raise
+            self._refused = True
+            return []
+
+    def _requeued(self, claim: Claim) -> bool:
+        """A dead letter whose key function has been mended must take its place in line."""
+        mended = attrs.evolve(claim, unsorted=False)
+        try:
+            if not self._sorter.sort(mended):
+                return False
+        except Exception:
+            return False  # its run raises this again
+        self._settle_by(partial(self._claims.requeue, claim=mended))
+        return True
+
+    def _settle_by(self, fn: Callable[[Transaction], None]) -> None:
+        self._last_settlement = self._database.submit(Request(alone(fn), None, self._queue.lock))
 
     def _heed(self, job: Job, verdict: Verdict) -> None:
         if verdict.duplicate:
@@ -155,5 +184,5 @@ class StoreBacklog:
                     claim.stop(Stop.REPLACED)
 
     def _wake(self) -> None:
-        self._look_at = -math.inf
+        self._woken = True
         self._dispatcher.unpark_all()

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import attrs
 
 from ...runtime.flow import Throttle
-from ...runtime.job import Ending, Outcome
+from ...runtime.job import Ending, Outcome, Stop
 from ..drivers.driver import Transaction, marks
-from .rows import Claim, Queue, close, promote, read_claim
+from .rows import Claim, Queue, close, insert, new_row, promote, read_claim
 
 _MAX_TRACEBACK = 8000
 
@@ -64,32 +64,31 @@ class Claims:
     lease_seconds: float
     max_attempts: int  # for triggers whose worker dies; a live worker asks its own Retry
 
-    def claim(self, tx: Transaction, lease: int, limit: int) -> tuple[list[Claim], float]:
-        """The claims, and the seconds until another may be ready."""
-        allowed, wait = self._allowance(tx, limit)
-        if allowed <= 0:
-            return [], wait
+    def seconds_until_ready(self, tx: Transaction) -> float | None:
+        """Only reads. Infinite if what is open is running or in line; ``None`` if nothing is."""
+        mine = "FROM ambient_triggers WHERE queue = ?"
+        due = tx.value(
+            f"SELECT due {mine} AND state = 'ready' ORDER BY due LIMIT 1", self.queue.name
+        )
+        if due is None:
+            any_open = tx.one(f"SELECT 1 {mine} AND is_open = 1 LIMIT 1", self.queue.name)
+            return math.inf if any_open else None
+        allowed, wait = self._allowance(tx, 1)
+        return max(float(due) - tx.now, 0.0 if allowed > 0 else wait)
+
+    def claim(self, tx: Transaction, lease: int, limit: int) -> list[Claim]:
+        if (allowed := self._allowance(tx, limit)[0]) <= 0:
+            return []
         rows = tx.all(_CLAIM, self.queue.name, tx.now, allowed, lease, tx.now + self.lease_seconds)
         if rows and self.throttle:
-            starts = "INSERT INTO ambient_starts (queue, started_at, runs) VALUES (?, ?, ?)"
-            tx.all(starts, self.queue.name, tx.now, len(rows))
-        claims = [
+            old = "DELETE FROM ambient_starts WHERE queue = ? AND started_at <= ?"
+            tx.all(old, self.queue.name, tx.now - self.throttle.per)
+            new = "INSERT INTO ambient_starts (queue, started_at, runs) VALUES (?, ?, ?)"
+            tx.all(new, self.queue.name, tx.now, len(rows))
+        return [
             read_claim(body, seq=seq, attempt=attempt, lease=lease, renewed=tx.began)
             for seq, attempt, body in sorted(rows)
         ]
-        if len(claims) == allowed:
-            return claims, 0.0
-        due = tx.value(
-            "SELECT due FROM ambient_triggers WHERE queue = ? AND state = 'ready'"
-            " ORDER BY due LIMIT 1",
-            self.queue.name,
-        )
-        # One that is due already is locked, most likely by a worker that is claiming it.
-        return claims, math.inf if due is None else max(due - tx.now, 0.01)
-
-    def any_open(self, tx: Transaction) -> bool:
-        found = "SELECT 1 FROM ambient_triggers WHERE queue = ? AND is_open = 1 LIMIT 1"
-        return tx.one(found, self.queue.name) is not None
 
     def renew(self, tx: Transaction, claims: Sequence[Claim]) -> tuple[dict[str, bool], float]:
         """The fences that still hold, each with whether it has been replaced; and the time."""
@@ -107,7 +106,8 @@ class Claims:
             self._complete(tx, completed)
         for each in settlements:
             if each.outcome is not Outcome.COMPLETED:
-                self._give_back(tx, each)
+                lapsed = each.claim.stopped is Stop.LEASE_LOST
+                self._give_back(tx, self._death(each.claim) if lapsed else each)
         return [None] * len(settlements)
 
     def release(self, tx: Transaction, lease: int) -> None:
@@ -119,12 +119,21 @@ class Claims:
         """Take back what dead workers held. It costs an attempt: it may be what killed them."""
         expired = self._running(tx, "due < ?", tx.now)
         for claim in expired:
-            # Spread out, so that a deadly trigger does not take the same bystanders each time.
-            delay = random.uniform(0, self.lease_seconds / 10)
-            retry_in = delay if claim.attempt < self.max_attempts else None
-            error = "its worker died or stalled: the lease ran out"
-            self._give_back(tx, Settlement(claim, Outcome.FAILED, retry_in, error))
+            self._give_back(tx, self._death(claim))
         return expired
+
+    def requeue(self, tx: Transaction, claim: Claim) -> None:
+        """Put a claim that has only now been given its key at the back of its lines."""
+        if is_held(tx, claim):
+            close(tx, self.queue, claim.seq, "skipped", forget=True)
+            insert(tx, self.queue, new_row(claim), tx.now)
+
+    def _death(self, claim: Claim) -> Settlement:
+        # Spread out, so that a deadly trigger does not take the same bystanders each time.
+        delay = random.uniform(0, self.lease_seconds / 10)
+        retry_in = delay if claim.attempt < self.max_attempts else None
+        error = "its worker died, stalled or lost the database: the lease ran out"
+        return Settlement(claim, Outcome.FAILED, retry_in, error)
 
     def _running(self, tx: Transaction, condition: str, value: object) -> list[Claim]:
         rows = tx.all(
@@ -138,9 +147,10 @@ class Claims:
         if self.throttle is None:
             return limit, 0.0
         since = tx.now - self.throttle.per
-        mine = "FROM ambient_starts WHERE queue = ?"
-        tx.all(f"DELETE {mine} AND started_at <= ?", self.queue.name, since)
-        [(runs, oldest)] = tx.all(f"SELECT sum(runs), min(started_at) {mine}", self.queue.name)
+        recent = "FROM ambient_starts WHERE queue = ? AND started_at > ?"
+        [(runs, oldest)] = tx.all(
+            f"SELECT sum(runs), min(started_at) {recent}", self.queue.name, since
+        )
         return min(limit, self.throttle.runs - (runs or 0)), (oldest or since) - since
 
     def _complete(self, tx: Transaction, claims: list[Claim]) -> None:

@@ -9,6 +9,7 @@ import trio
 from ...runtime.flow import Flow
 from ...runtime.queue import Backlog
 from ...runtime.retry import Retry
+from ...runtime.sorter import Sorter
 from ...runtime.statistics import Tally
 from ..database import Database
 from ..retention import prune_sessions, prune_triggers
@@ -34,14 +35,14 @@ class StoreQueue:
 
     async def statistics(self) -> QueueStatistics:
         """The durable totals, of all processes. Finished triggers count until they expire."""
-        return await self._database.run(partial(queue_statistics, queue=self._queue.name))
+        return await self._database.read(partial(queue_statistics, queue=self._queue.name))
 
-    def backlog(self, flow: Flow, retry: Retry | None, tally: Tally) -> Backlog:
+    def backlog(self, flow: Flow, retry: Retry | None, sorter: Sorter, tally: Tally) -> Backlog:
         """For ``AmbientAgent``."""
         attempts = retry.attempts if retry else _DEATHS_WITHOUT_RETRY
         admissions = Admissions(self._queue, flow, self._max_backlog)
         claims = Claims(self._queue, flow.throttle, self._lease, attempts)
-        return StoreBacklog(self._database, admissions, claims, tally, self._prune_forever)
+        return StoreBacklog(self._database, admissions, claims, sorter, tally, self._prune_forever)
 
     async def _prune_forever(self) -> None:
         while True:

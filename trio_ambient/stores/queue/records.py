@@ -9,6 +9,7 @@ import attrs
 from ...errors import AmbientError
 from ...events import TriggerEvent
 from ...runtime.job import session_id
+from .. import text
 from ..drivers.driver import Row, Transaction
 from .rows import Queue, insert, new_row, read_claim
 
@@ -81,9 +82,7 @@ def queue_statistics(tx: Transaction, queue: str) -> QueueStatistics:
     return QueueStatistics(**totals, oldest_age=None if oldest is None else tx.now - oldest)
 
 
-def list_runs(
-    tx: Transaction, queue: str | None, status: str | None, limit: int
-) -> list[RunRecord]:
+def list_runs(tx: Transaction, queue: str | None, status: str | None, limit: int) -> list[Row]:
     """The latest to have moved, newest first."""
     statuses = STATES_BY_STATUS if status is None else [status]
     rows = [
@@ -97,14 +96,20 @@ def list_runs(
             *(name, state, limit),
         )
     ]
-    return [_record(row) for row in sorted(rows, reverse=True)[:limit]]
+    return sorted(rows, reverse=True)[:limit]
+
+
+def dead_letters(tx: Transaction, queue: str | None) -> list[int]:
+    select = "SELECT seq FROM ambient_triggers WHERE queue = ? AND state = 'dead'"
+    names = queue_names(tx) if queue is None else [queue]
+    return sorted(seq for name in names for (seq,) in tx.all(select, name))
 
 
 def get_run(tx: Transaction, number: int) -> RunRecord:
     select = f"SELECT {_COLUMNS} FROM ambient_triggers WHERE seq = ?"
     if not 0 < number < 2**63 or (row := tx.one(select, number)) is None:
         raise AmbientError("store.no_such_run", f"there is no run {number}")
-    return _record(row)
+    return as_record(row)
 
 
 def revive(tx: Transaction, queue: Queue, number: int) -> int:
@@ -112,12 +117,15 @@ def revive(tx: Transaction, queue: Queue, number: int) -> int:
     failures, forgotten, body = _dead_letter(tx, number)
     if not forgotten:
         tx.all("UPDATE ambient_triggers SET forgotten = 1 WHERE seq = ?", number)
-    seq = insert(tx, queue, new_row(read_claim(body, seq=number, attempt=0)), tx.now)
+    job = read_claim(body, seq=number, attempt=0)
+    seq = insert(tx, queue, new_row(job), tx.now)
     if seq is None:
         raise AmbientError(
             "store.already_redelivered", f"run {number} was delivered again since: discard it"
         )
     tx.all("UPDATE ambient_triggers SET failures = ? WHERE seq = ?", failures, seq)
+    spare = "UPDATE ambient_sessions SET trigger_seq = ? WHERE id = ? AND per_trigger = 1"
+    tx.all(spare, seq, text.name(session_id(job)))
     tx.all("DELETE FROM ambient_triggers WHERE seq = ?", number)
     return seq
 
@@ -136,7 +144,7 @@ def _dead_letter(tx: Transaction, number: int) -> Row:
     return row
 
 
-def _record(row: Row) -> RunRecord:
+def as_record(row: Row) -> RunRecord:
     seq, queue, state, attempts, accepted_at, is_open, due, failures, body = row
     job = read_claim(body, seq=seq, attempt=attempts)
     return RunRecord(

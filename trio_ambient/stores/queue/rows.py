@@ -44,7 +44,7 @@ class Claim(Job):
     seq: int
     lease: int
     renewed: float  # on the monotonic clock, no later than the database's count began
-    database: object = None
+    database: object = None  # whose session writes the lease fences
 
     @property
     def fence(self) -> str:

@@ -13,7 +13,7 @@ from .server import WebhookServer
 
 
 class WebhookTrigger(EventSource):
-    """Answers POSTs to ``path``. ``port`` is a number, a ``WebhookServer`` or a ``WebhookMount``."""
+    """Answers POSTs to ``path``. ``port`` is a number, ``WebhookServer`` or ``WebhookMount``."""
 
     def __init__(
         self,
