@@ -66,14 +66,15 @@ async def yields_in_nursery():
         yield "piece"
 
 
+KEPT = []  # from the garbage collector, which would report the same mistake in its own way
+
+
 @pytest.mark.parametrize("helper", [yields_in_timeout, yields_in_nursery])
 async def test_a_helper_generator_fails_only_its_own_run(helper, autojump_clock):
-    kept = []  # from the garbage collector, which would report the same mistake in its own way
-
     async def agent(ctx):
         if ctx.trigger.payload == "wrong":
-            kept.append(helper())
-            async for piece in kept[0]:
+            KEPT.append(helper())
+            async for piece in KEPT[-1]:
                 await trio.sleep(2)
                 yield piece
         await trio.sleep(3)

@@ -32,12 +32,25 @@ async def run_contained(
     except BaseException as error:
         if not any(map(_shows_misnesting, leaves(error))):
             raise
-        await _disown_abandoned_nurseries()
-        raise AmbientError(
-            "agent.yield_in_cancel_scope",
-            "a helper generator yielded inside a timeout or a nursery: move the yield out of the "
-            "timeout, or for a nursery decorate the helper with @trio.as_safe_channel",
-        ) from error
+        await end_abandoned_nurseries()
+        raise misnesting_error() from error
+
+
+def misnesting_error() -> AmbientError:
+    return AmbientError(
+        "agent.yield_in_cancel_scope",
+        "a helper generator yielded inside a timeout or a nursery: move the yield out of the "
+        "timeout, or for a nursery decorate the helper with @trio.as_safe_channel",
+    )
+
+
+def explain_misnesting(error: BaseException) -> BaseException:
+    """``error``, unless it is Trio's report of such misuse: then one that names the cure."""
+    if not any(map(_shows_misnesting, leaves(error))):
+        return error
+    explained = misnesting_error()
+    explained.__cause__ = error
+    return explained
 
 
 def _shows_misnesting(error: BaseException) -> bool:
@@ -46,7 +59,7 @@ def _shows_misnesting(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and "stack corrupted" in str(error)
 
 
-async def _disown_abandoned_nurseries() -> None:
+async def end_abandoned_nurseries() -> None:
     task = trio.lowlevel.current_task()
     # Shielded: the orphans are already cancelled, and must end before their run is said to have.
     with trio.move_on_after(_ORPHAN_SECONDS, shield=True):

@@ -73,6 +73,10 @@ class AmbientAgent:
             raise ValueError("`intake_only` needs a store's `queue`, or nobody runs the triggers")
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout must be positive, not {timeout!r}")
+        if not isinstance(limit := max_concurrent_triggers, trio.CapacityLimiter) and (
+            not isinstance(limit, int) or limit < 0
+        ):
+            raise ValueError(f"max_concurrent_triggers is a count or a CapacityLimiter: {limit!r}")
         if max_pending < 0 or max_remembered < 0:
             raise ValueError("max_pending and max_remembered cannot be negative")
         for name, value, kind in (("retry", retry, Retry), ("throttle", throttle, Throttle)):
@@ -87,11 +91,7 @@ class AmbientAgent:
             self._work = Invocations(invoker, config, retry, max_pending)
         elif handler is not None:
             self._work = lambda job, run: drive(handler(job.trigger, agent), run.emit)
-        self._limiter = (
-            max_concurrent_triggers
-            if isinstance(max_concurrent_triggers, trio.CapacityLimiter)
-            else trio.CapacityLimiter(max_concurrent_triggers or 1)
-        )
+        self._limit = max_concurrent_triggers or 1
         self._flow = Flow(
             when_busy=when_busy, debounce=debounce, max_debounce=max_debounce, throttle=throttle
         )
@@ -204,7 +204,7 @@ class AmbientAgent:
             outputs=self._outputs,
             tally=self._tally,
         )
-        return Dispatcher(backlog, self._limiter, self._gate, attempts.make)
+        return Dispatcher(backlog, self._limit, self._gate, attempts)
 
 
 def _checked_sources(source: EventSource | Sequence[EventSource]) -> tuple[EventSource, ...]:

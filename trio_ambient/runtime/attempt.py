@@ -1,4 +1,4 @@
-"""One attempt, from its claim to its last output. Whatever it raises stays here."""
+"""One attempt: its work, and what its ending means for the queue, the log and the outputs."""
 
 import logging
 import math
@@ -8,8 +8,6 @@ from contextlib import AbstractContextManager, ExitStack
 import attrs
 import trio
 
-from .._nursery import unwrap
-from ..agents.containment import run_contained
 from ..errors import AmbientError
 from .job import Ending, Job, Outcome
 from .outputs import Outputs, RunOutput
@@ -43,61 +41,52 @@ class Attempts:
     outputs: Outputs
     tally: Tally
 
-    async def make(self, job: Job) -> None:
-        """Run a claimed job and settle it, even if cancelled. Must have a task to itself."""
+    async def perform(self, job: Job) -> None:
+        """Do a claimed job's work. Must have a task to itself."""
+        await trio.lowlevel.checkpoint_if_cancelled()
         run = Run(job, self.outputs, self.name)
         active_run.set(run)
-        error, finished = None, False
-        try:
-            if self.wrappers:
-                finished = await self._run_wrapped(job, run)
-            else:
-                finished = await self._run(job, run)
-        except* Exception as group:
-            error = unwrap(group)
-        except* SystemExit as group:
-            error = unwrap(group)  # or a store would run it again at every start, for ever
-            raise
-        finally:
-            ending = _COMPLETED if finished else self._unfinished(job, error)
-            self.backlog.settle(job, ending)
-            last = None
-            if self.outputs.wanted:
-                last = RunOutput(job.trigger, None, error, run.attempt, ending.outcome)
-                if self.outputs.offer(last):
-                    last = None
-        if last is not None:
-            await self._wait_to_report(job, last)
-
-    async def _run_wrapped(self, job: Job, run: Run) -> bool:
+        if self.timeout is None and not self.wrappers and not job.unsorted:
+            await self.work(job, run)
+            return
         with ExitStack() as stack:
             for wrapper in self.wrappers:
                 stack.enter_context(wrapper(run))
-            return await self._run(job, run)
-        return True  # a wrapper chose to suppress the error
+            # Sorting again raises what intake met, now as this run's failure.
+            if not job.unsorted or self.sorter.sort(attrs.evolve(job)):
+                await self._work_in_time(job, run)
 
-    async def _run(self, job: Job, run: Run) -> bool:
-        """False if the queue stopped the run."""
-        scope = job.scope
-        assert scope is not None
-        if self.timeout is not None:
-            scope.deadline = trio.current_time() + self.timeout
-        await run_contained(scope, self._start, job, run)
-        if scope.cancelled_caught and job.stopped is None:
+    def completed(self, job: Job) -> RunOutput | None:
+        """Settle the job. Returns its last output if there was no room for that."""
+        return self._settle(job, _COMPLETED)
+
+    def ended_early(self, job: Job, error: BaseException | None) -> RunOutput | None:
+        """Like ``completed``, for a job that failed or, with no error, was cancelled."""
+        return self._settle(job, self._judge(job, error))
+
+    async def wait_to_report(self, last: RunOutput) -> None:
+        with trio.move_on_after(self.timeout or math.inf) as patience:
+            await self.outputs.send(last)
+        if patience.cancelled_caught:
+            logger.warning("the outcome of %r was dropped: outputs are not read", last.trigger.id)
+
+    async def _work_in_time(self, job: Job, run: Run) -> None:
+        with trio.move_on_after(self.timeout or math.inf) as limit:
+            await self.work(job, run)
+        if limit.cancelled_caught:
             raise RunTimedOut(
                 "agent.ambient.run_timeout", f"the run outlasted its timeout of {self.timeout} s"
             )
-        return not scope.cancelled_caught
 
-    async def _start(self, job: Job, run: Run) -> None:
-        await trio.lowlevel.checkpoint_if_cancelled()
-        if job.unsorted:
-            job = attrs.evolve(job)  # sorting again raises what intake met, now in the run
-            if not self.sorter.sort(job):
-                return
-        await self.work(job, run)
+    def _settle(self, job: Job, ending: Ending) -> RunOutput | None:
+        job.scope = None
+        self.backlog.settle(job, ending)
+        if not self.outputs.wanted:
+            return None
+        last = RunOutput(job.trigger, None, ending.error, job.attempt, ending.outcome)
+        return None if self.outputs.offer(last) else last
 
-    def _unfinished(self, job: Job, error: BaseException | None) -> Ending:
+    def _judge(self, job: Job, error: BaseException | None) -> Ending:
         where = f"{self.name!r}, attempt {job.attempt} at {describe(job)},"
         if error is None:
             logger.info("%s was cancelled: %s", where, job.stopped.value if job.stopped else "stop")
@@ -118,9 +107,3 @@ class Attempts:
         except Exception:
             logger.exception("Retry's `on` raised, so %s is not retried", describe(job))
             return None
-
-    async def _wait_to_report(self, job: Job, last: RunOutput) -> None:
-        with trio.move_on_after(math.inf if self.timeout is None else self.timeout) as patience:
-            await self.outputs.send(last)
-        if patience.cancelled_caught:
-            logger.warning("the outcome of %s was dropped: outputs are not read", describe(job))

@@ -1,11 +1,11 @@
-"""Starts one task for each ready trigger, as slots come free."""
-
-from collections.abc import Awaitable, Callable
+"""Gives each ready trigger a slot, as the limiter allows."""
 
 import trio
 
+from .attempt import Attempts
 from .job import Job
 from .queue import Backlog
+from .slots import Slots
 
 
 class Gate:
@@ -25,59 +25,58 @@ class Gate:
 
 
 class Dispatcher:
-    """Waits for work first and for a slot second, so that an idle agent holds no slot."""
+    """Waits for work first and for a token second, so that an idle agent holds no token."""
 
     def __init__(
-        self,
-        backlog: Backlog,
-        limiter: trio.CapacityLimiter,
-        gate: Gate,
-        attempt: Callable[[Job], Awaitable[None]],
+        self, backlog: Backlog, limit: int | trio.CapacityLimiter, gate: Gate, attempts: Attempts
     ) -> None:
         self._backlog = backlog
-        self._limiter = limiter
+        self._limiter = trio.CapacityLimiter(limit) if isinstance(limit, int) else limit
+        self._limiter_is_ours = self._limiter is not limit
         self._gate = gate
-        self._attempt = attempt
+        self._attempts = attempts
         self._claiming = trio.CancelScope()
 
     async def run(self) -> None:
         """Return when no work is left and every run has ended. Cancelling cancels every run."""
         async with trio.open_nursery() as runs:
+            slots = Slots(runs, self._attempts, self._limiter, self._successor)
             with self._claiming:
                 while ready := await self._backlog.wait_for_work():
                     if self._gate.paused:
                         await self._gate.wait()
                     else:
-                        await self._start_runs(runs, ready)
+                        await self._start_runs(slots, ready)
+            slots.close()
 
     def stop_claiming(self) -> None:
         self._claiming.cancel()
 
-    async def _start_runs(self, runs: trio.Nursery, ready: int) -> None:
-        slots = [await self._take_slot()]
+    async def _start_runs(self, slots: Slots, ready: int) -> None:
+        tokens = [await self._take_token()]
         try:
             await trio.lowlevel.checkpoint_if_cancelled()
             if self._gate.paused:  # it was closed while we waited
                 return
             for _ in range(int(min(ready - 1, self._limiter.available_tokens))):
-                slots.append(slot := object())
-                self._limiter.acquire_on_behalf_of_nowait(slot)
-            for job in await self._backlog.claim(len(slots)):
-                runs.start_soon(self._run_in_slot, job, slots.pop(), name="ambient run")
+                tokens.append(token := object())
+                self._limiter.acquire_on_behalf_of_nowait(token)
+            for job in await self._backlog.claim(len(tokens)):
+                slots.start(job, tokens.pop())
         finally:
-            for slot in slots:
-                self._limiter.release_on_behalf_of(slot)
+            for token in tokens:
+                self._limiter.release_on_behalf_of(token)
 
-    async def _take_slot(self) -> object:
-        slot = object()
+    async def _take_token(self) -> object:
+        token = object()
         if self._limiter.available_tokens > 0:
-            self._limiter.acquire_on_behalf_of_nowait(slot)
+            self._limiter.acquire_on_behalf_of_nowait(token)
         else:
-            await self._limiter.acquire_on_behalf_of(slot)
-        return slot
+            await self._limiter.acquire_on_behalf_of(token)
+        return token
 
-    async def _run_in_slot(self, job: Job, slot: object) -> None:
-        try:
-            await self._attempt(job)
-        finally:
-            self._limiter.release_on_behalf_of(slot)
+    def _successor(self) -> Job | None:
+        """A job to take over a finished run's token, which saves waking us for it."""
+        if self._limiter_is_ours and not self._gate.paused:  # others may wait for a shared one
+            return self._backlog.claim_nowait()
+        return None

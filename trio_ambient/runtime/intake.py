@@ -1,6 +1,5 @@
 """``deliver``: from a source, through the filter and the key functions, into the backlog."""
 
-
 import trio
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 

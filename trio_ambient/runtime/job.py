@@ -39,12 +39,13 @@ class Job:
     session: str | None = None  # only one that other triggers may use too
     unsorted: bool = False  # `accept` or a key function raised
     attempt: int = 0
-    scope: trio.CancelScope | None = None  # set while claimed
+    claimed: bool = False
+    scope: trio.CancelScope | None = None  # set while it runs
     stopped: Stop | None = None
 
     def stop(self, reason: Stop) -> None:
-        if self.scope is not None and self.stopped is None:
-            self.stopped = reason
+        self.stopped = self.stopped or reason
+        if self.scope is not None:
             self.scope.cancel(reason.value)
 
 

@@ -32,7 +32,10 @@ class Backlog(Protocol):
         """How many jobs are worth claiming, once there are any; 0 when there never will be."""
 
     async def claim(self, limit: int) -> Sequence[Job]:
-        """Take up to ``limit`` ready jobs, each with its next ``attempt`` and a new ``scope``."""
+        """Take up to ``limit`` ready jobs, each with its next ``attempt``."""
+
+    def claim_nowait(self) -> Job | None:
+        """Take a ready job, if that needs no waiting."""
 
     def settle(self, job: Job, ending: Ending) -> None:
         """Give back a claimed job. Not async, so that a cancelled run needs no shield for it."""

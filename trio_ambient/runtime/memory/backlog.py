@@ -1,5 +1,6 @@
 """A ``Backlog`` in memory: at most once."""
 
+import itertools
 import logging
 import math
 from collections import OrderedDict, deque
@@ -78,20 +79,27 @@ class MemoryBacklog:
                     await self._dispatcher.park()
 
     async def claim(self, limit: int) -> list[Job]:
-        ready = self._schedule.ready
-        jobs = [ready.popitem(last=False)[0] for _ in range(min(limit, len(ready)))]
-        for job in jobs:
-            job.attempt += 1
-            job.scope = trio.CancelScope()
+        return list(itertools.islice(iter(self.claim_nowait, None), limit))
+
+    def claim_nowait(self) -> Job | None:
+        if self._schedule.asleep:
+            self._schedule.wake(trio.current_time())
+        if not self._schedule.ready:
+            return None
         if self._flow.throttle:
-            self._recent_starts.extend([trio.current_time()] * len(jobs))
-        self._tally.pending -= len(jobs)
-        self._tally.running += len(jobs)
+            if self._throttle(now := trio.current_time())[0] <= 0:
+                return None
+            self._recent_starts.append(now)
+        job = self._schedule.ready.popitem(last=False)[0]
+        job.attempt += 1
+        job.claimed = True
+        self._tally.pending -= 1
+        self._tally.running += 1
         self._room.hand_out()
-        return jobs
+        return job
 
     def settle(self, job: Job, ending: Ending) -> None:
-        job.scope = None
+        job.claimed = False
         if ending.retry_in is not None:
             self._tally.running -= 1
             self._tally.pending += 1
@@ -141,7 +149,7 @@ class MemoryBacklog:
             line[0].stop(Stop.REPLACED)
         if admission.drop is not Drop.NONE:
             dropped = [line[-1]] if admission.drop is Drop.NEWEST else list(line)
-            dropped = [other for other in dropped if other.scope is None]
+            dropped = [other for other in dropped if not other.claimed]
             for other in dropped:
                 self._schedule.remove(other)
             self._tally.pending -= len(dropped)

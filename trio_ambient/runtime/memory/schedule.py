@@ -28,7 +28,7 @@ class Schedule:
         self.ready: OrderedDict[Job, None] = OrderedDict()
         self._lanes: dict[Lane, deque[Job]] = {}
         self._bursts: dict[Job, Burst] = {}
-        self._asleep: set[Job] = set()
+        self.asleep: set[Job] = set()
         self._alarms: list[tuple[float, int, Job]] = []  # a heap; may name jobs that are gone
         self._tiebreak = itertools.count()
 
@@ -41,7 +41,7 @@ class Schedule:
 
     def remove(self, job: Job) -> None:
         self.ready.pop(job, None)
-        self._asleep.discard(job)
+        self.asleep.discard(job)
         self._bursts.pop(job, None)
         for lane in _lanes_of(job):
             line = self._lanes[lane]
@@ -52,25 +52,25 @@ class Schedule:
                 del self._lanes[lane]
 
     def sleep_until(self, job: Job, when: float) -> None:
-        self._asleep.add(job)
+        self.asleep.add(job)
         heapq.heappush(self._alarms, (when, next(self._tiebreak), job))
-        if len(self._alarms) > 2 * len(self._asleep) + 64:
-            self._alarms = sorted(alarm for alarm in self._alarms if alarm[2] in self._asleep)
+        if len(self._alarms) > 2 * len(self.asleep) + 64:
+            self._alarms = sorted(alarm for alarm in self._alarms if alarm[2] in self.asleep)
 
     def wake(self, now: float) -> float:
         """Make ready whatever is due, and return when to look again."""
         while self._alarms and self._alarms[0][0] <= now:
             job = heapq.heappop(self._alarms)[2]
-            if job in self._asleep:
-                self._asleep.remove(job)
+            if job in self.asleep:
+                self.asleep.remove(job)
                 self.ready[job] = None
         return self._alarms[0][0] if self._alarms else math.inf
 
     def end_bursts(self) -> None:
-        early = [job for job in self._bursts if job in self._asleep and job.attempt == 0]
+        early = [job for job in self._bursts if job in self.asleep and job.attempt == 0]
         self._bursts.clear()
-        self._asleep.difference_update(early)
-        self._alarms = sorted(alarm for alarm in self._alarms if alarm[2] in self._asleep)
+        self.asleep.difference_update(early)
+        self._alarms = sorted(alarm for alarm in self._alarms if alarm[2] in self.asleep)
         self.ready.update(dict.fromkeys(early))
 
     def line_of(self, key: str) -> Sequence[Job]:
@@ -80,13 +80,13 @@ class Schedule:
         line = self.line_of(key)
         if not line:
             return KeyState()
-        waiting = line[-1].scope is None
+        waiting = not line[-1].claimed
         burst = self._bursts.get(line[-1]) if line[-1].attempt == 0 else None
-        return KeyState(running=line[0].scope is not None, waiting=waiting, burst=burst)
+        return KeyState(running=line[0].claimed, waiting=waiting, burst=burst)
 
     def _advance(self, job: Job) -> None:
         # After its first attempt a job moves only by `sleep_until` and `remove`.
-        if job.attempt or job in self._asleep or job in self.ready:
+        if job.attempt or job in self.asleep or job in self.ready:
             return
         if all(self._lanes[lane][0] is job for lane in _lanes_of(job)):
             if burst := self._bursts.get(job):

@@ -115,15 +115,17 @@ class StoreBacklog:
         self._more_likely = len(claims) == limit
         claims = [claim for claim in claims if not (claim.unsorted and self._requeued(claim))]
         for claim in claims:
-            claim.scope, claim.database = trio.CancelScope(), self._database
+            claim.database = self._database
         self._leases.held.update(claims)
         self._tally.accepted += len(claims)
         self._tally.running += len(claims)
         return claims
 
+    def claim_nowait(self) -> None:
+        return None
+
     def settle(self, job: Job, ending: Ending) -> None:
         assert isinstance(job, Claim)
-        job.scope = None
         if ending.outcome is Outcome.COMPLETED:
             job.database = None  # a task that it started elsewhere writes in its own name
         self._leases.held.remove(job)
