@@ -2,6 +2,7 @@
 
 import trio
 
+from .._nursery import open_plain_nursery
 from .attempt import Attempts
 from .job import Job
 from .queue import Backlog
@@ -39,7 +40,7 @@ class Dispatcher:
 
     async def run(self) -> None:
         """Return when no work is left and every run has ended. Cancelling cancels every run."""
-        async with trio.open_nursery() as runs:
+        async with open_plain_nursery() as runs:
             slots = Slots(runs, self._attempts, self._limiter, self._successor)
             with self._claiming:
                 while ready := await self._backlog.wait_for_work():

@@ -31,21 +31,20 @@ class Listener:
         self._connections: set[Connection] = set()
         self._changed = trio.lowlevel.ParkingLot()
 
-    async def serve(self, listening: socket.socket) -> None:
-        """Serve until cancelled, which closes every connection. ``listening`` is left open."""
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._evict_idle)
-            while True:
-                # At the cap, newcomers wait in the kernel's backlog and cost us nothing.
-                while len(self._connections) >= self._limits.max_connections:
-                    await self._changed.park()
-                await trio.lowlevel.wait_readable(listening)
-                try:
-                    self._accept_waiting(listening, nursery)
-                except OSError as error:
-                    if error.errno in _OUT_OF_RESOURCES:
-                        logger.error("cannot accept a connection: %s", error.strerror)
-                        await trio.sleep(0.1)
+    async def accept(self, listening: socket.socket, nursery: trio.Nursery) -> None:
+        """Accept until cancelled. Each connection is a task in ``nursery``, and closes with it."""
+        nursery.start_soon(self._evict_idle)
+        while True:
+            # At the cap, newcomers wait in the kernel's backlog and cost us nothing.
+            while len(self._connections) >= self._limits.max_connections:
+                await self._changed.park()
+            await trio.lowlevel.wait_readable(listening)
+            try:
+                self._accept_waiting(listening, nursery)
+            except OSError as error:
+                if error.errno in _OUT_OF_RESOURCES:
+                    logger.error("cannot accept a connection: %s", error.strerror)
+                    await trio.sleep(0.1)
 
     def _accept_waiting(self, listening: socket.socket, nursery: trio.Nursery) -> None:
         """Usually ends by raising ``BlockingIOError``."""

@@ -7,6 +7,7 @@ import ssl
 
 import trio
 
+from ..._nursery import open_plain_nursery
 from ...errors import AmbientError
 from .engines import load_engine
 from .limits import Limits
@@ -73,17 +74,18 @@ class WebhookServer:
 
     async def _serve(self, task_status: trio.TaskStatus[None]) -> None:
         listening = await self._bind()
-        self._users += 1
-        try:
-            task_status.started()
-            async with self._accepting:
-                await self._listener.serve(listening)
-        finally:
-            self._users -= 1
-            if not self._users:
-                self._socket = None
-                trio.lowlevel.notify_closing(listening)
-                listening.close()
+        async with open_plain_nursery() as connections:
+            self._users += 1
+            try:
+                task_status.started()
+                async with self._accepting:
+                    await self._listener.accept(listening, connections)
+            finally:  # inside the nursery, so that the port does not wait for its connections
+                self._users -= 1
+                if not self._users:
+                    self._socket = None
+                    trio.lowlevel.notify_closing(listening)
+                    listening.close()
 
     async def _bind(self) -> socket.socket:
         try:
