@@ -2,7 +2,6 @@
 
 import enum
 import hashlib
-import uuid
 
 import attrs
 import trio
@@ -52,7 +51,8 @@ class Job:
 def invocation_id(trigger: TriggerEvent) -> str:
     """The same for every attempt, in any process. A later delivery of the id gets another."""
     identity = ascii((trigger.source, trigger.id, trigger.received_at.timestamp()))
-    return f"e-{uuid.UUID(bytes=hashlib.blake2s(identity.encode(), digest_size=16).digest())}"
+    h = hashlib.blake2s(identity.encode(), digest_size=16).hexdigest()
+    return f"e-{h[:8]}-{h[8:12]}-{h[12:16]}-{h[16:20]}-{h[20:]}"
 
 
 def session_id(job: Job) -> str:

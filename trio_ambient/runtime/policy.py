@@ -9,6 +9,8 @@ from ..events import Content, TriggerEvent
 
 KeyFunction = Callable[[TriggerEvent], Hashable]
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
+
 
 @attrs.frozen
 class TriggerSessionPolicy:
@@ -34,7 +36,7 @@ class TriggerSessionPolicy:
 
 
 def source_and_payload(trigger: TriggerEvent) -> str:
-    payload = json.dumps(trigger.payload, ensure_ascii=False, default=str)
+    payload = _ENCODER.encode(trigger.payload)
     # A lone surrogate stays a JSON escape, since no model API could be sent it otherwise.
     return f"Trigger from {trigger.source}:\n{payload}".encode(errors="backslashreplace").decode()
 

@@ -24,7 +24,7 @@ def gunzip(body: bytes, limit: int) -> bytes | None:
 def parse_json(data: bytes) -> Any:
     """Strict JSON, or a ``ValueError`` whose message can be shown to the sender."""
     try:
-        value = json.loads(data, parse_constant=_finite, parse_float=_finite)
+        value = _DECODER.decode(data.decode(json.detect_encoding(data), "surrogatepass"))
         if data.count(b"[") + data.count(b"{") > MAX_NESTING:
             _check_nesting(value)
     except RecursionError:
@@ -38,6 +38,10 @@ def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(f"{text:.40} is not a finite number")
     return number
+
+
+# `json.loads` with options builds a decoder at each call, which doubles the cost of a small body.
+_DECODER = json.JSONDecoder(parse_constant=_finite, parse_float=_finite)
 
 
 def _check_nesting(value: Any) -> None:
