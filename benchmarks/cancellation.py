@@ -3,6 +3,7 @@
 import resource
 import socket
 import statistics
+import subprocess
 import time
 from contextlib import ExitStack
 
@@ -11,9 +12,9 @@ import trio.testing
 
 from trio_ambient import AmbientAgent, WebhookServer, WebhookTrigger
 
-from .measure import Figure, apart
+from .measure import ROOT, Figure, apart, command_for
 
-COUNT, TRIALS = 1000, 5
+COUNT, TRIALS = 1000, 7
 REQUEST = b"POST /hook HTTP/1.1\r\nHost: bench\r\nContent-Length: 2\r\n\r\n{}"
 
 
@@ -21,52 +22,79 @@ async def _hang(trigger, agent):
     await trio.sleep_forever()
 
 
-async def _until_free(port):
-    while True:
-        try:
-            socket.create_server(("127.0.0.1", port)).close()
-            return time.perf_counter()
-        except OSError:
-            await trio.lowlevel.checkpoint()
-
-
-async def _trial(engine):
+async def _ours(engine, task_status):
     hook = WebhookTrigger(WebhookServer(0, engine=engine, max_connections=COUNT), "/hook")
     ambient = AmbientAgent(None, hook, handler=_hang, max_concurrent_triggers=COUNT)
-    scope = trio.CancelScope()
-
-    async def run(task_status):
-        with scope:
-            await ambient.run(task_status=task_status)
-
-    with ExitStack() as clients:
-        async with trio.open_nursery() as nursery:
-            await nursery.start(run)
-            for _ in range(COUNT):
-                client = clients.enter_context(socket.create_connection(("127.0.0.1", hook.port)))
-                client.sendall(REQUEST + REQUEST[:-1])  # one accepted, and the next half sent
-            await trio.testing.wait_all_tasks_blocked(0.2)
-            assert ambient.statistics().running == COUNT
-            port, began = hook.port, time.perf_counter()
-            scope.cancel()
-            freed = await _until_free(port)
-        exited = time.perf_counter()
-    assert ambient.statistics().cancelled == COUNT
-    return {"free": 1000 * (freed - began), "exit": 1000 * (exited - began)}
+    async with trio.open_nursery() as nursery:
+        await nursery.start(ambient.run)
+        task_status.started((hook.port, lambda: ambient.statistics().running))
 
 
-def trial(engine):
+async def _bare_trio(task_status):
+    """Trio's own server, with a task for each connection and for each handler, and no HTTP."""
+
+    async def read(stream):
+        nursery.start_soon(_hang, None, None)
+        async for _ in stream:
+            pass
+
+    async with trio.open_nursery() as nursery:
+        listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
+        await nursery.start(trio.serve_listeners, read, listeners)
+        port = listeners[0].socket.getsockname()[1]
+        task_status.started((port, lambda: len(nursery.child_tasks) - 1))
+
+
+def successor(port):
+    """Another process, which binds the port as soon as it can."""
+    print("trying", flush=True)
+    for _ in range(100_000):
+        try:
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            time.sleep(0.0005)
+        else:
+            print(time.monotonic(), flush=True)
+            break
+    return {}
+
+
+async def _trial(server, stack):
+    async with trio.open_nursery() as nursery:
+        serve = (_bare_trio,) if server == "bare Trio" else (_ours, server)
+        port, running = await nursery.start(*serve)
+        other = _load(port, stack)
+        await trio.testing.wait_all_tasks_blocked(0.2)
+        assert running() == COUNT
+        began = time.monotonic()
+        nursery.cancel_scope.cancel()
+    exited = time.monotonic()
+    return {"free": 1000 * (float(other.readline()) - began), "exit": 1000 * (exited - began)}
+
+
+def _load(port, stack):
+    for _ in range(COUNT):
+        client = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+        client.sendall(REQUEST + REQUEST[:-1])  # one accepted, and the next half sent
+    other = subprocess.Popen(command_for(successor, port), cwd=ROOT, stdout=subprocess.PIPE)
+    stack.enter_context(other).stdout.readline()
+    return other.stdout
+
+
+def trial(server):
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    return trio.run(_trial, engine)
+    with ExitStack() as stack:
+        return trio.run(_trial, server, stack)
 
 
 def run():
-    for engine in ("hypercorn", "httptools"):
-        trials = [apart(trial, engine) for _ in range(TRIALS)]
+    servers = ("hypercorn", "httptools", "bare Trio")
+    rounds = [[apart(trial, server) for server in servers] for _ in range(TRIALS)]
+    for server, trials in zip(servers, zip(*rounds, strict=True), strict=True):
         free, exited = (statistics.median(each[key] for each in trials) for key in ("free", "exit"))
         worst = max(each["exit"] for each in trials)
         yield Figure(
-            f"cancel 1,000 connections and 1,000 runs, {engine}",
-            f"port free in {free:.0f} ms, exit in {exited:.0f} ms (worst {worst:.0f}; aim 250)",
+            f"cancel 1,000 connections and 1,000 runs, {server}",
+            f"port free in {free:.0f} ms, exit in {exited:.0f} ms (worst {worst:.0f})",
         )

@@ -57,9 +57,9 @@ def apart(fn, *arguments):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def in_turns(contenders):
+def in_turns(contenders, count=ROUNDS):
     """`contenders` maps names to functions. Each gets its median round, by rate."""
-    rounds = [{name: fn() for name, fn in contenders.items()} for _ in range(ROUNDS)]
+    rounds = [{name: fn() for name, fn in contenders.items()} for _ in range(count)]
     results = {}
     for name in contenders:
         ordered = sorted((each[name] for each in rounds), key=lambda result: result["rate"])

@@ -1,19 +1,19 @@
 """Triggers completed per second behind HTTP: 32 connections, 1 KiB of JSON."""
 
+from contextlib import ExitStack
 from functools import partial
 
 from . import servers
 from .load import serving
-from .measure import Ratio, in_turns
+from .measure import ROUNDS, Ratio, in_turns
 
-WARM_UP, SECONDS = 2, 5
+# Many short turns, because a shared host's speed drifts within a minute.
+SECONDS, TURNS = 2, 5 * ROUNDS
 
 
-def _rate(fn, *arguments):
-    with serving(fn, *arguments, quiet=fn is servers.google_adk) as server:
-        server.load(WARM_UP)
-        result = server.load(SECONDS)
-    assert not result["refused"], f"{fn.__name__} refused {result['refused']} requests"
+def _rate(name, server):
+    result = server.load(SECONDS)
+    assert not result["refused"], f"{name} refused {result['refused']} requests"
     return result
 
 
@@ -27,7 +27,13 @@ def run():
         "no-op handler, httptools": (servers.ours, "httptools", False),
         "FastAPI, uvloop, queue": (servers.fastapi_queue,),
     }
-    got = in_turns({name: partial(_rate, *server) for name, server in contenders.items()})
+    with ExitStack() as stack:
+        turns = {}
+        for name, arguments in contenders.items():
+            server = stack.enter_context(serving(*arguments, quiet=name == "google-adk"))
+            server.load(SECONDS)  # to warm up
+            turns[name] = partial(_rate, name, server)
+        got = in_turns(turns, TURNS)
     for ours, peer, target in [
         ("no-op handler, Hypercorn", "bare Hypercorn", 0.8),
         ("Runner, Hypercorn", "google-adk", 3),
