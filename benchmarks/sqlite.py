@@ -1,11 +1,8 @@
 """The SQLite store: against DBOS, behind a million rows, in a long session, and killed."""
 
 import itertools
-import os
-import shutil
 import tempfile
 import time
-from pathlib import Path
 
 import trio
 
@@ -13,7 +10,7 @@ from tests.stores.replicas import kill_under_load
 from trio_ambient import Content, Event, open_store
 
 from . import durable
-from .measure import Figure, Ratio, apart, in_turns
+from .measure import ROUNDS, Figure, Ratio, apart, in_turns
 
 
 def appends(path, length):
@@ -42,19 +39,17 @@ def run():
         paths = (f"{folder}/{number}.db" for number in itertools.count())
         yield from durable.against_dbos("SQLite queue", lambda: next(paths), 10)
 
-        def behind(filled):
-            shutil.copy(filled, copy := next(paths))
-            os.sync()
-            result = apart(durable.ours, copy, 20_000)
-            Path(copy).unlink()
-            return result
+        def behind_few():
+            apart(durable.ours, few := next(paths), 10_000)
+            return apart(durable.ours, few, 20_000)
 
-        apart(durable.ours, few := next(paths), 10_000)
         apart(durable.ours, many := next(paths), 1_000_000)
-        got = in_turns({"few": lambda: behind(few), "many": lambda: behind(many)})
+        turns = {"few": behind_few, "many": lambda: apart(durable.ours, many, 20_000)}
+        got = in_turns(turns, 3 * ROUNDS)
         yield Ratio("SQLite queue behind 1,000,000 rows", got["many"], "10,000", got["few"], 0.8)
 
-        got = in_turns({n: lambda n=n: apart(appends, next(paths), n) for n in (100, 100_000)})
+        turns = {n: lambda n=n: apart(appends, next(paths), n) for n in (100, 100_000)}
+        got = in_turns(turns, 2 * ROUNDS - 1)
         yield Ratio("append after 100,000 events", got[100_000], "100 events", got[100])
 
         report = trio.run(kill_under_load, next(paths), f"{folder}/journal", 100, 0)
