@@ -8,7 +8,7 @@ import trio
 
 from trio_ambient import AmbientAgent, ChannelSource, TriggerEvent
 
-from .measure import Ratio, apart, in_turns
+from .measure import ROUNDS, Ratio, apart, in_turns
 from .workload import Flood, no_op
 
 COUNT, SLOTS, BUFFER = 100_000, 4, 256
@@ -99,7 +99,7 @@ def rate_of(name):
 
 
 def run():
-    got = in_turns({name: partial(apart, rate_of, name) for name in CONTENDERS})
+    got = in_turns({name: partial(apart, rate_of, name) for name in CONTENDERS}, 3 * ROUNDS)
     for peer, target in [
         ("textbook Trio", 1.5),
         ("asyncio TaskGroup", None),

@@ -5,7 +5,7 @@ from functools import partial
 
 from trio_ambient import Content, Event, EventActions, FunctionCall, Part, UsageMetadata, wire
 
-from .measure import Ratio, apart, in_turns
+from .measure import ROUNDS, Ratio, apart, in_turns
 from .servers import keep_google_adk_offline
 
 REPEATS = 15_000
@@ -47,5 +47,6 @@ def google_adk():
 
 
 def run():
-    got = in_turns({"ours": partial(apart, ours), "google-adk": partial(apart, google_adk)})
+    turns = {"ours": partial(apart, ours), "google-adk": partial(apart, google_adk)}
+    got = in_turns(turns, 3 * ROUNDS)
     yield Ratio("event encode plus decode", got["ours"], "google-adk", got["google-adk"], 1.2)
