@@ -1,7 +1,7 @@
 """One of any number of replicas that share a database. ROLE is intake, worker or both.
 
-    export TRIO_AMBIENT_STORE=postgresql://ambient@db.internal/ambient HOOK_TOKEN=...
-    trio-ambient run docs/examples/replica.py
+export TRIO_AMBIENT_STORE=postgresql://ambient@db.internal/ambient HOOK_TOKEN=...
+trio-ambient run docs/examples/replica.py
 """
 
 import os
