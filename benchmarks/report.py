@@ -51,6 +51,6 @@ def write_chart(results, path):
         if ratio.target:
             axes.plot(ratio.target, row, "k|", markersize=16)
     axes.set(xscale="log", xlabel="our rate over the peer's; a mark is the target")
-    axes.margins(x=0.1)
+    axes.margins(x=0.15)
     axes.axvline(1, color="grey", linewidth=0.8)
     canvas.savefig(path)
