@@ -98,6 +98,16 @@ async def test_a_verifier_guards_an_envelope(engine):
     assert [trigger.payload["type"] for trigger in got] == ["order"]
 
 
+async def test_a_token_sent_as_an_attribute_stays_out_of_the_trigger(engine):
+    message = to_binary_event(cloud_event({"n": 1}, token="hunter2"))
+    verifier = TokenVerifier("hunter2", "ce-token")
+    async with receiving(engine, envelope="cloudevents", verifier=verifier) as (hook, got):
+        assert (await post(hook.port, message.body, headers=message.headers)).status == 200
+    [trigger] = got
+    assert (trigger.id, trigger.payload["data"]) == ("/shop 1", {"n": 1})
+    assert "hunter2" not in [*trigger.payload.values(), *trigger.headers.values()]
+
+
 @pytest.mark.parametrize(
     ("data", "fields"),
     [

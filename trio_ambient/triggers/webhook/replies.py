@@ -92,17 +92,19 @@ async def _triggers_in(
     endpoint: Endpoint, headers: dict[str, str], body: bytes, query: str
 ) -> list[TriggerEvent]:
     verifier, principal, request = endpoint.verifier, None, None
+    secret = getattr(verifier, "secret_headers", ()) or ()
     try:
         if verifier is not None:
             request = WebhookRequest(headers, body, query=query)
             principal = await _verify(verifier, request)
+            # Before an envelope can copy them into the payload.
+            _remove(headers, [secret] if isinstance(secret, str) else secret)
         deliveries = _interpret(endpoint, request, headers, body)
     except WebhookRejected as rejection:
         logger.warning("%r rejected a request: %r", endpoint.source, rejection.reason)
         raise _Answered(UNAUTHORIZED) from None
-    if verifier is not None and request is not None:
-        secret = getattr(verifier, "secret_headers", ()) or request._headers_read
-        _remove(headers, [secret] if isinstance(secret, str) else secret)
+    if request is not None and not secret:
+        _remove(headers, request._headers_read)
     if not _CREDENTIALS.isdisjoint(headers):
         _remove(headers, _CREDENTIALS)
     return [
