@@ -58,7 +58,6 @@ class Database:
             with self._changed:
                 self._closing.set()
                 self._changed.notify()
-            # Shielded, so that a cancelled program still leaves no thread and no descriptor.
             if not await self._ends_in_time():
                 self.driver.interrupt()
             if await self._ends_in_time():
@@ -108,6 +107,7 @@ class Database:
         return await self.run(fn, writes=False, patience=patience)
 
     async def _ends_in_time(self) -> bool:
+        # Shielded, so that a cancelled program still leaves no thread and no descriptor.
         with trio.move_on_after(CLOSE_SECONDS, shield=True):
             await self._ended.wait()
         return self._ended.is_set()
