@@ -5,7 +5,6 @@ from .agents import Agent, AgentInvoker, Context, FunctionAgent, Runner
 from .agents.llm import FunctionTool, LlmAgent, Model, ModelRequest, Tool, ToolContext, ToolError
 from .agents.teams import LoopAgent, ParallelAgent, SequentialAgent
 from .ambient import AmbientAgent, AmbientStatus, drain_all
-from .ambient.inspector import Inspector
 from .errors import AmbientError, Defer, FailRun, IntakeClosed
 from .events import (
     Blob,
@@ -32,34 +31,27 @@ from .events import (
     UsageMetadata,
     wire,
 )
-from .runs import (
-    Approval,
-    Batch,
+from .inspector import Inspector
+from .queue.flow import Batch, Tenants, Throttle, WhenBusy
+from .queue.records import (
     Failure,
-    Outcome,
     QueueStatistics,
-    RunHandle,
+    RunPage,
     RunRecord,
-    Tenants,
-    Throttle,
+    Spending,
+    Throughput,
     WaitingFor,
-    WhenBusy,
 )
-from .runs.inspection import RunPage, Spending, Throughput
-from .runtime import (
-    Retry,
-    Run,
-    RunnerTriggerConfig,
-    RunOutput,
-    RunTimedOut,
-    Statistics,
-    TriggerSessionPolicy,
-    current_run,
-)
+from .queue.states import Outcome
+from .queue.statistics import Statistics
+from .run.approval import Approval
+from .run.handle import RunHandle
+from .run.outputs import RunOutput
+from .run.retry import Retry
+from .run.run import Run, current_run
 from .sessions import InMemorySessionService, Session, SessionService
-from .stores import Store, StoreQueue, open_store
-from .triggers.channel import ChannelSource
-from .triggers.cron import (
+from .sources.channel import ChannelSource
+from .sources.cron import (
     CronTrigger,
     FileTickWatermark,
     MissedTickPolicy,
@@ -67,12 +59,12 @@ from .triggers.cron import (
     Schedules,
     TickWatermark,
 )
-from .triggers.delivery import Deliver
-from .triggers.files import FileWatchTrigger
-from .triggers.poll import PollSource
-from .triggers.source import EventSource
-from .triggers.storage import Cursor
-from .triggers.webhook import (
+from .sources.delivery import Deliver
+from .sources.files import FileWatchTrigger
+from .sources.poll import PollSource
+from .sources.source import EventSource
+from .sources.storage import Cursor
+from .sources.webhook import (
     Delivery,
     Reply,
     WebhookMount,
@@ -82,7 +74,7 @@ from .triggers.webhook import (
     WebhookTrigger,
     WebhookVerifier,
 )
-from .triggers.webhook.verifiers import (
+from .sources.webhook.verifiers import (
     GitHubVerifier,
     GoogleOIDCVerifier,
     MetaVerifier,
@@ -92,7 +84,10 @@ from .triggers.webhook.verifiers import (
     StripeVerifier,
     TokenVerifier,
 )
+from .stores import Store, StoreQueue, open_store
 from .usage import Budget, Usage
+from .worker.attempt import RunTimedOut
+from .worker.turns import RunnerTriggerConfig, TriggerSessionPolicy
 
 _logs.escape_surrogates_in_logs()
 

@@ -14,7 +14,7 @@ from tests.cli.command import service
 from tests.queues import store_at
 from tests.runs.world import CountingClock, World, code_of
 from trio_ambient import WhenBusy
-from trio_ambient.runs import states
+from trio_ambient.queue import states
 
 from .scenes import LEASE, LONG, STATES, scenes_in, until_record
 

@@ -37,7 +37,7 @@ async def test_the_mail_example(dovecot, tmp_path):
 
 WITHOUT_EXTRAS = """
 import importlib, sys
-import trio_ambient.triggers.poll
+import trio_ambient.sources.poll
 assert not {"coredis", "imapclient"} & sys.modules.keys()
 sys.modules.update(coredis=None, imapclient=None)
 for name in ("redis", "imap"):

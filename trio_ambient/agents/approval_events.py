@@ -9,8 +9,8 @@ from typing import Any
 import attrs
 
 from ..events import Content, Event, EventActions, FunctionCall, FunctionResponse, Part
-from ..runs import Approval
-from ..runs.approvals import APPROVED, OPEN
+from ..queue.approvals import APPROVED, OPEN
+from ..run.approval import Approval
 from .approver import refusal_of
 
 _KEY = "trio_ambient_approval"

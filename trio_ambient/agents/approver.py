@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol
 
-from ..runs import Approval
+from ..run.approval import Approval
 
 WEEK = 7 * 86_400.0
 _LONGEST_TIMEOUT = 100 * 366 * 86_400

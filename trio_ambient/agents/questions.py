@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 
-from ..runs import Approval
-from ..runs.approvals import OPEN
+from ..queue.approvals import OPEN
+from ..run.approval import Approval
 from .agent import current_context
 from .approval_events import answer_event, question_event
 

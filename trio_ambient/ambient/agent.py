@@ -12,29 +12,36 @@ import trio
 from ..agents import Agent, AgentInvoker, Runner
 from ..errors import AmbientError, IntakeClosed
 from ..events import TriggerEvent
-from ..runs import Approval, Batch, RunHandle, Tenants, Throttle, WhenBusy
-from ..runs.admission import PendingLimits
-from ..runs.flow import Flow
-from ..runs.handle import NoRuns, QueueDirectory
-from ..runs.inspection import check_limit
-from ..runtime import Retry, RunnerTriggerConfig, RunOutput, Statistics, TriggerSessionPolicy
-from ..runtime.asking import OnApproval
-from ..runtime.attempt import RunWrapper
-from ..runtime.backlog import Backlog
-from ..runtime.classifier import Classifier
-from ..runtime.handlers import Work, handler_work
-from ..runtime.invocation import Invocations
-from ..runtime.lifetime import Lifetime
-from ..runtime.memory import MemoryBacklog
-from ..runtime.policy import KeyFunction, Prompt, source_and_payload
-from ..runtime.run import current_run, running_host, submission_to
-from ..runtime.statistics import Counters
+from ..inspector import Inspector
+from ..queue.admission import PendingLimits
+from ..queue.classifier import Classifier
+from ..queue.flow import Batch, Flow, Tenants, Throttle, WhenBusy
+from ..queue.interface import Backlog
+from ..queue.memory.backlog import MemoryBacklog
+from ..queue.records import check_limit
+from ..queue.statistics import Counters, Statistics
+from ..run.approval import Approval
+from ..run.handle import NoRuns, QueueDirectory, RunHandle
+from ..run.outputs import RunOutput
+from ..run.retry import Retry
+from ..run.run import current_run, running_host, submission_to
+from ..sources.cron import CronTrigger, Schedules
+from ..sources.cron.memory_schedules import MemorySchedules
 from ..stores import StoreQueue
-from ..triggers.cron import CronTrigger, Schedules
-from ..triggers.cron.memory_schedules import MemorySchedules
 from ..usage import Budget
+from ..worker.asking import OnApproval
+from ..worker.attempt import RunWrapper
+from ..worker.handlers import Work, handler_work
+from ..worker.invocation import Invocations
+from ..worker.lifetime import Lifetime
+from ..worker.turns import (
+    KeyFunction,
+    Prompt,
+    RunnerTriggerConfig,
+    TriggerSessionPolicy,
+    source_and_payload,
+)
 from . import options as checks
-from .inspector import Inspector
 from .options import MAX_PENDING, MAX_PENDING_BYTES, MAX_REMEMBERED, Options, Sources
 from .plan import Plan
 from .queue_names import code_of, working_on

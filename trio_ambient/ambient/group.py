@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import trio
 
-from ..runtime.lifetime import Lifetime
+from ..worker.lifetime import Lifetime
 from .agent import AmbientAgent
 
 _POLL_SECONDS = 0.02

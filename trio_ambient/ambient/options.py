@@ -8,13 +8,13 @@ import trio
 
 from ..errors import AmbientError
 from ..events import TriggerEvent
-from ..runs import Batch, Tenants, Throttle, WhenBusy
-from ..runtime import Retry
-from ..runtime.asking import OnApproval
-from ..runtime.policy import KeyFunction
+from ..queue.flow import Batch, Tenants, Throttle, WhenBusy
+from ..run.retry import Retry
+from ..sources.source import EventSource
 from ..stores import StoreQueue
-from ..triggers.source import EventSource
 from ..usage import Budget
+from ..worker.asking import OnApproval
+from ..worker.turns import KeyFunction
 
 MAX_PENDING = 256
 MAX_PENDING_BYTES = 128 * 2**20

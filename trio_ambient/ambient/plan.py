@@ -9,22 +9,22 @@ import trio
 from ..agents.approver import current_approver
 from ..agents.usage import current_meter, runtime_retries
 from ..errors import AmbientError
-from ..runtime import Retry
-from ..runtime.asking import OnApproval, RunApprover
-from ..runtime.attempt import Attempts, RunWrapper
-from ..runtime.backlog import Backlog, Sender
-from ..runtime.classifier import Classifier
-from ..runtime.dispatcher import Dispatcher, Gate
-from ..runtime.handlers import Work
-from ..runtime.intake import Intake
-from ..runtime.lifetime import Feed, Lifetime
-from ..runtime.metering import RunMeter
-from ..runtime.outputs import Outputs
-from ..runtime.run import Host
-from ..runtime.statistics import Counters
-from ..triggers.cron.schedules import ScheduleTable
-from ..triggers.cron.ticker import Ticker
-from ..triggers.source import EventSource
+from ..queue.classifier import Classifier
+from ..queue.interface import Backlog, Sender
+from ..queue.statistics import Counters
+from ..run.outputs import Outputs
+from ..run.retry import Retry
+from ..run.run import Host
+from ..sources.cron.schedules import ScheduleTable
+from ..sources.cron.ticker import Ticker
+from ..sources.source import EventSource
+from ..worker.asking import OnApproval, RunApprover
+from ..worker.attempt import Attempts, RunWrapper
+from ..worker.dispatcher import Dispatcher, Gate
+from ..worker.handlers import Work
+from ..worker.intake import Intake
+from ..worker.lifetime import Feed, Lifetime
+from ..worker.metering import RunMeter
 
 
 @attrs.frozen(kw_only=True)

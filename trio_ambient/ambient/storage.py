@@ -7,8 +7,10 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 import attrs
 import trio
 
-from ..runs import Approval, RunHandle, RunRecord
-from ..runs.approvals import Decision
+from ..queue.approvals import Decision
+from ..queue.records import RunRecord
+from ..run.approval import Approval
+from ..run.handle import RunHandle
 from ..stores import Store, StoreQueue, open_store
 from ..stores.cursor import StoreCursor
 from ..stores.database import Database

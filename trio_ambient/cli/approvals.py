@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import click
 
-from ..runs import Approval
+from ..run.approval import Approval
 from ..stores import Store
 from .store_command import json_value, store_command
 from .terminal import json_line, one_line

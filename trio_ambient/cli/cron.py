@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import click
 
 from ..errors import AmbientError
-from ..triggers.cron import CronTrigger
+from ..sources.cron import CronTrigger
 from .terminal import failure, json_line, json_option
 
 

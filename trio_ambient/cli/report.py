@@ -11,12 +11,12 @@ from ..agents.approval_events import in_words
 from ..ambient import AmbientAgent
 from ..errors import AmbientError
 from ..events import Event, wire
-from ..runs import Outcome
-from ..runtime import RunOutput
-from ..triggers.cron import CronTrigger
-from ..triggers.files import FileWatchTrigger
-from ..triggers.source import EventSource
-from ..triggers.webhook import WebhookTrigger
+from ..queue.states import Outcome
+from ..run.outputs import RunOutput
+from ..sources.cron import CronTrigger
+from ..sources.files import FileWatchTrigger
+from ..sources.source import EventSource
+from ..sources.webhook import WebhookTrigger
 from .terminal import json_line, one_line, printable, summary
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import attrs
 import click
 
+from ..sources.cron import MissedTickPolicy, Schedule
+from ..sources.cron.schedules import schedule_not_found
 from ..stores import Store
-from ..triggers.cron import MissedTickPolicy, Schedule
-from ..triggers.cron.schedules import schedule_not_found
 from .store_command import json_value, store_command, table
 from .terminal import json_line, one_line
 

@@ -9,8 +9,8 @@ import click
 
 from ..errors import AmbientError
 from ..events import wire
-from ..runs import RunRecord
-from ..runs.states import STATES_BY_STATUS
+from ..queue.records import RunRecord
+from ..queue.states import STATES_BY_STATUS
 from ..stores import Store
 from ..usage import Usage
 from .report import describe_event

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..ambient import AmbientAgent
-from ..ambient.inspector import Inspector
 from ..errors import AmbientError
-from ..runs import Approval, RunRecord
-from ..runs.inspection import RunPage
+from ..inspector import Inspector
+from ..queue.records import RunPage, RunRecord
+from ..run.approval import Approval
 from ..stores import Store, StoreQueue
 
 MAX_QUEUES = 100

@@ -10,11 +10,11 @@ import trio
 
 from ..errors import AmbientError, missing_extra
 from ..events import TriggerEvent
-from ..triggers.backoff import Backoff
-from ..triggers.cursor import CursorSource, hold, run_while_holding
-from ..triggers.delivery import Deliver
-from ..triggers.handover import Handover
-from ..triggers.storage import Cursor
+from ..sources.backoff import Backoff
+from ..sources.cursor import CursorSource, hold, run_while_holding
+from ..sources.delivery import Deliver
+from ..sources.handover import Handover
+from ..sources.storage import Cursor
 from ._mail_payload import read_mail
 
 try:

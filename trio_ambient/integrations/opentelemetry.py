@@ -16,9 +16,9 @@ from ..ambient import AmbientAgent
 from ..causes import CAUSE_HEADER, find_causes_with
 from ..errors import AmbientError, Defer, Suspend, missing_extra
 from ..events import TriggerEvent
-from ..runtime import submission
-from ..runtime.run import Run
-from ..runtime.statistics import Statistics
+from ..queue.statistics import Statistics
+from ..run import submission
+from ..run.run import Run
 
 try:
     from opentelemetry import metrics, trace

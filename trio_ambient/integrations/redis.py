@@ -10,10 +10,10 @@ import trio
 from .._nursery import open_plain_nursery
 from ..errors import missing_extra
 from ..events import TriggerEvent
-from ..triggers.backoff import Backoff
-from ..triggers.delivery import Deliver
-from ..triggers.handover import Handover
-from ..triggers.source import EventSource
+from ..sources.backoff import Backoff
+from ..sources.delivery import Deliver
+from ..sources.handover import Handover
+from ..sources.source import EventSource
 
 try:
     from coredis.response.types import StreamEntry

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import attrs
 import trio
 
-from ..runs.states import RunState
-from ..runs.table import Totals
+from ..queue.states import RunState
+from ..queue.table import Totals
 
 
 @attrs.frozen

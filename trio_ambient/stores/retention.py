@@ -5,7 +5,7 @@ from functools import partial
 
 import trio
 
-from ..runs.record import PER_TRIGGER_PREFIX
+from ..queue.records import PER_TRIGGER_PREFIX
 from .drivers.driver import Transaction
 from .queue.changes import Operation, QueueChange
 from .queue.client import QueueClient

@@ -8,8 +8,8 @@ from functools import partial
 
 import attrs
 
-from ..triggers.cron.alarm import WallClock
-from ..triggers.cron.schedules import Edit, ScheduleState
+from ..sources.cron.alarm import WallClock
+from ..sources.cron.schedules import Edit, ScheduleState
 from .database import Database
 from .drivers.driver import Row, Transaction
 from .text import decode_all, name, number

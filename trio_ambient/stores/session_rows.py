@@ -12,7 +12,7 @@ import attrs
 
 from ..errors import AmbientError
 from ..events import Event, wire
-from ..runs.record import PER_TRIGGER_PREFIX
+from ..queue.records import PER_TRIGGER_PREFIX
 from ..sessions.scopes import Owner, owner_of
 from ..sessions.session import Session, session_exists, session_not_found
 from .drivers.driver import Row, Transaction

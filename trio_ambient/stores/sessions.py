@@ -9,8 +9,8 @@ import trio
 
 from ..errors import AmbientError
 from ..events import Event, wire
-from ..runs.record import PER_TRIGGER_PREFIX, session_id_of
-from ..runtime.run import current_job
+from ..queue.records import PER_TRIGGER_PREFIX, session_id_of
+from ..run.run import current_job
 from ..sessions.scopes import Owner, record, storable
 from ..sessions.session import Session
 from . import session_rows

@@ -10,10 +10,11 @@ from pathlib import Path
 
 from ..errors import AmbientError, missing_extra
 from ..events import Event, wire
-from ..runs import Approval, QueueStatistics, RunHandle, RunRecord
-from ..runs.inspection import RunPage, Search, check_limit
-from ..runtime.worker import worker_name
+from ..queue.records import QueueStatistics, RunPage, RunRecord, Search, check_limit
+from ..run.approval import Approval
+from ..run.handle import RunHandle
 from ..sessions import Session, SessionService
+from ..worker.worker import worker_name
 from . import session_rows, text
 from .cursor import StoreCursor
 from .database import Database

@@ -9,8 +9,8 @@ import trio
 from .._nursery import open_plain_nursery
 from ..errors import IntakeClosed
 from ..events import TriggerEvent
-from ..triggers.delivery import Commit
-from ..triggers.source import FLUSH_SECONDS, EventSource, run_until_intake_closes
+from ..sources.delivery import Commit
+from ..sources.source import FLUSH_SECONDS, EventSource, run_until_intake_closes
 from .sweep import SweepReport, sweep_cancellation
 from .trial import Cancellable
 

@@ -11,14 +11,14 @@ from .._nursery import open_plain_nursery, unwrap
 from ..ambient import AmbientAgent
 from ..errors import AmbientError, Suspend
 from ..events import TriggerEvent
-from ..runs.flow import Flow
-from ..runs.record import result_of
-from ..runtime import Run
-from ..runtime.dispatcher import Gate
-from ..runtime.outputs import Outputs
-from ..runtime.statistics import Counters
-from ..runtime.submission import SOURCE
-from ..triggers.cron.memory_schedules import MemorySchedules
+from ..queue.flow import Flow
+from ..queue.records import result_of
+from ..queue.statistics import Counters
+from ..run.outputs import Outputs
+from ..run.run import Run
+from ..run.submission import SOURCE
+from ..sources.cron.memory_schedules import MemorySchedules
+from ..worker.dispatcher import Gate
 
 
 async def run_once(ambient: AmbientAgent, payload: Any) -> Any:

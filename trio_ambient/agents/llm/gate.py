@@ -8,9 +8,8 @@ from typing import Any
 from ...errors import AmbientError, Suspend, advise_retry, describe_error
 from ...events import FunctionCall
 from ...events.ids import random_uuid
-from ...runs import Approval
-from ...runs.approval import as_json
-from ...runs.approvals import APPROVED, OPEN, WITHDRAWN
+from ...queue.approvals import APPROVED, OPEN, WITHDRAWN
+from ...run.approval import Approval, as_json
 from ..agent import Context
 from ..approval_events import decision_event, request_events
 from ..approver import Approver, current_approver, refusal_of

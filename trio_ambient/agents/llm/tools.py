@@ -13,7 +13,7 @@ import trio
 from ..._nursery import leaves, open_plain_nursery, unwrap
 from ...errors import describe_error, without_stand_in
 from ...events import Event, FunctionCall
-from ...runs.arguments import schema_faults
+from ...run.approval import schema_faults
 from ..agent import Context
 from ..approver import WEEK, check_timeout, inside_call
 from ..containment import run_contained

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from starlette.responses import Response
 
 from ...errors import AmbientError
-from ...runs import Approval
+from ...run.approval import Approval
 from ..context import PageContext, Problem
 from .submit import parse_json
 

@@ -3,7 +3,7 @@
 from starlette.responses import Response
 
 from ...errors import AmbientError
-from ...runs import RunRecord
+from ...queue.records import RunRecord
 from ..context import PageContext, Problem
 from .runs import filters_of
 

@@ -12,8 +12,8 @@ from starlette.responses import Response
 
 from ...ambient import AmbientAgent
 from ...errors import AmbientError
-from ...runs.states import STATES_BY_STATUS
-from ...triggers.webhook import WebhookTrigger
+from ...queue.states import STATES_BY_STATUS
+from ...sources.webhook import WebhookTrigger
 from ..catalog import Queue
 from ..context import PageContext
 

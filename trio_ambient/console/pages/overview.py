@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 from starlette.responses import Response
 
-from ...runs import QueueStatistics
-from ...runs.inspection import Spending, Throughput
-from ...triggers.cron import CronTrigger
-from ...triggers.files import FileWatchTrigger
-from ...triggers.source import EventSource
-from ...triggers.webhook import WebhookTrigger
+from ...queue.records import QueueStatistics, Spending, Throughput
+from ...sources.cron import CronTrigger
+from ...sources.files import FileWatchTrigger
+from ...sources.source import EventSource
+from ...sources.webhook import WebhookTrigger
 from ..catalog import MAX_QUEUES, Queue
 from ..context import PageContext
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from starlette.responses import Response
 
 from ...errors import AmbientError
-from ...runs import WaitingFor
-from ...runs.states import FINAL, STATES_BY_STATUS
+from ...queue.records import WaitingFor
+from ...queue.states import FINAL, STATES_BY_STATUS
 from ..catalog import PageCursor
 from ..context import PageContext, Problem
 

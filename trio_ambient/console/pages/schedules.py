@@ -7,7 +7,7 @@ from typing import NamedTuple
 import trio
 from starlette.responses import Response
 
-from ...triggers.cron import CronTrigger, Schedule
+from ...sources.cron import CronTrigger, Schedule
 from ..catalog import Queue
 from ..context import PageContext, Problem
 

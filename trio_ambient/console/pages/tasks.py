@@ -14,7 +14,7 @@ from trio.lowlevel import Task
 
 from ...agents import trio_internals
 from ...errors import AmbientError
-from ...runtime import current_run
+from ...run.run import current_run
 from ..context import PageContext
 from ..server import is_serving
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import attrs
 
-from ...runs.approvals import ApprovalState
-from ...runs.states import RunState
+from ...queue.approvals import ApprovalState
+from ...queue.states import RunState
 from ..drivers.driver import Transaction
 from ..text import name
 

@@ -13,15 +13,14 @@ import trio
 
 from ..._nursery import open_plain_nursery
 from ...errors import AmbientError
-from ...runs import Approval, Outcome, RunHandle, WhenBusy
-from ...runs.admission import PendingLimits
-from ...runs.approval import as_approval
-from ...runs.approvals import ApprovalState
-from ...runs.flow import Flow
-from ...runs.handle import QueueDirectory
-from ...runs.ordering import next_change, startable
-from ...runs.scheduler import Scheduler, is_suspect
-from ...runs.states import (
+from ...queue.admission import PendingLimits
+from ...queue.approvals import ApprovalState
+from ...queue.classifier import Classifier
+from ...queue.flow import Flow, WhenBusy
+from ...queue.interface import NOW, Due, Sender
+from ...queue.ordering import next_change, startable
+from ...queue.scheduler import Scheduler, is_suspect
+from ...queue.states import (
     CANCELLED,
     COMPLETED,
     DEAD,
@@ -30,15 +29,16 @@ from ...runs.states import (
     RUNNING,
     SKIPPED,
     Ending,
+    Outcome,
     RunState,
 )
-from ...runs.table import Totals
-from ...runtime.backlog import NOW, Due, Sender
-from ...runtime.classifier import Classifier
-from ...runtime.job import Job
-from ...runtime.statistics import Counters
-from ...triggers.delivery import Commit
+from ...queue.statistics import Counters
+from ...queue.table import Totals
+from ...run.approval import Approval, as_approval
+from ...run.handle import QueueDirectory, RunHandle
+from ...sources.delivery import Commit
 from ...usage import Usage
+from ...worker.job import Job
 from ..batch import DatabaseRequest
 from ..drivers.driver import Transaction
 from ..notices import QueueNotice

@@ -10,10 +10,10 @@ from typing import Any
 import attrs
 
 from ...errors import AmbientError
-from ...runs.flow import Flow
-from ...runs.scheduler import Scheduler
-from ...runs.states import INCOMING, RESUMED, RunState
-from ...runs.table import Totals
+from ...queue.flow import Flow
+from ...queue.scheduler import Scheduler
+from ...queue.states import INCOMING, RESUMED, RunState
+from ...queue.table import Totals
 from ..drivers.driver import Transaction
 from ..notices import QueueNotice
 from .rows import QueueName, ask_for_bodies

@@ -5,10 +5,10 @@ from typing import Any
 import trio
 
 from ...errors import IntakeClosed
-from ...runs.admission import PendingLimits
-from ...runs.flow import Flow
-from ...runs.states import RunState
-from ...runtime.backlog import Due, Sender, too_many_bytes
+from ...queue.admission import PendingLimits
+from ...queue.flow import Flow
+from ...queue.interface import Due, Sender, too_many_bytes
+from ...queue.states import RunState
 from ..batch import DatabaseRequest
 from ..database import PATIENCE_SECONDS, Database
 from . import operations

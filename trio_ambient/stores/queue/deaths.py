@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ...runs.states import RunState
+from ...queue.states import RunState
 from .changes import QueueChange
 
 RUNNING_ROWS = (

@@ -6,7 +6,7 @@ import trio
 
 from ...errors import AmbientError, describe_error
 from ...events import TriggerEvent
-from ...runs.states import RunState
+from ...queue.states import RunState
 from .rows import trigger_of
 
 _BYTES_PER_TURN = 256 * 1024

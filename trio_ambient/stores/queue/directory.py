@@ -8,12 +8,11 @@ from typing import Any
 import trio
 
 from ...errors import AmbientError
-from ...runs import Approval, RunHandle, RunRecord
-from ...runs.approval import ApprovalDirectory, as_approval
-from ...runs.approvals import Decision, approval_not_found
-from ...runs.inspection import RunPage, Search
-from ...runs.record import not_found
-from ...runs.states import FINAL
+from ...queue.approvals import Decision, approval_not_found
+from ...queue.records import RunPage, RunRecord, Search, not_found
+from ...queue.states import FINAL
+from ...run.approval import Approval, ApprovalDirectory, as_approval
+from ...run.handle import RunHandle
 from ..batch import DatabaseRequest
 from ..database import PATIENCE_SECONDS, Database
 from ..drivers.driver import Transaction

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from ...runs.inspection import MAX_COUNTED, Search, Spending, Throughput, throughput_of
-from ...runs.scheduler import NANO
-from ...runs.window import scope_of
+from ...queue.records import MAX_COUNTED, Search, Spending, Throughput, throughput_of
+from ...queue.scheduler import NANO
+from ...queue.table import scope_of
 from ..drivers.driver import Transaction
 from ..text import name, readable
 from . import records, rows

@@ -8,9 +8,9 @@ import time
 import attrs
 import trio
 
-from ...runs.states import DEAD, LEASE_LOST
-from ...runtime.job import Job
-from ...runtime.statistics import describe
+from ...queue.states import DEAD, LEASE_LOST
+from ...queue.statistics import describe
+from ...worker.job import Job
 from . import operations
 from .changes import Operation
 from .client import QueueClient

@@ -4,19 +4,11 @@ import random
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ...runs.admission import PendingLimits, Refusal
-from ...runs.approvals import ApprovalState, Decision, approval_not_found, attempt_has_ended
-from ...runs.record import not_found
-from ...runs.states import (
-    FINAL,
-    INCOMING,
-    ON_REQUEST,
-    Ending,
-    Outcome,
-    RunState,
-    after_death,
-)
-from ...runtime.backlog import NOW, Due
+from ...queue.admission import PendingLimits, Refusal
+from ...queue.approvals import ApprovalState, Decision, approval_not_found, attempt_has_ended
+from ...queue.interface import NOW, Due
+from ...queue.records import not_found
+from ...queue.states import FINAL, INCOMING, ON_REQUEST, Ending, Outcome, RunState, after_death
 from ...usage import Usage
 from .changes import QueueChange
 from .deaths import RUNNING_ROWS, is_to_blame

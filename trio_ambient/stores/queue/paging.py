@@ -3,9 +3,7 @@
 import bisect
 from collections.abc import Callable, Sequence
 
-from ...runs.heap import HeapIndex
-from ...runs.table import Item
-from ...runs.window import Entry, Window
+from ...queue.table import Entry, HeapIndex, Item, Window
 
 SortKey = tuple[float, int]
 START: SortKey = (-1e18, 0)

@@ -9,17 +9,16 @@ from typing import Any
 import attrs
 import trio
 
-from ...runs import QueueStatistics, RunHandle
-from ...runs.admission import PendingLimits
-from ...runs.handle import QueueDirectory
-from ...runs.inspection import Spending, Throughput, check_period
-from ...runs.states import RunState
-from ...runtime.backlog import Due, Sender
-from ...runtime.classifier import Classifier
-from ...runtime.retry import Retry
-from ...runtime.run import running_host, submission_to
-from ...runtime.statistics import Counters
-from ...triggers.cron import Schedules
+from ...queue.admission import PendingLimits
+from ...queue.classifier import Classifier
+from ...queue.interface import Due, Sender
+from ...queue.records import QueueStatistics, Spending, Throughput, check_period
+from ...queue.states import RunState
+from ...queue.statistics import Counters
+from ...run.handle import QueueDirectory, RunHandle
+from ...run.retry import Retry
+from ...run.run import running_host, submission_to
+from ...sources.cron import Schedules
 from ..schedules import StoreSchedules
 from . import inspection, records
 from .backlog import StoreBacklog

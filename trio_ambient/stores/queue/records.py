@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...runs.flow import Flow
-from ...runs.record import QueueStatistics, RunRecord, Wait, as_record, queue_statistics
-from ...runs.scheduler import Scheduler
-from ...runs.states import FINAL, OPEN, RUNNING, FailedAttempt, RunState
+from ...queue.flow import Flow
+from ...queue.records import QueueStatistics, RunRecord, Wait, as_record, queue_statistics
+from ...queue.scheduler import Scheduler
+from ...queue.states import FINAL, OPEN, RUNNING, FailedAttempt, RunState
 from ..drivers.driver import Transaction
 from ..text import name, readable
 from . import rows

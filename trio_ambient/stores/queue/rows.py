@@ -8,8 +8,8 @@ from operator import attrgetter
 import attrs
 
 from ...events import TriggerEvent
-from ...runs.states import RunState
-from ...runs.table import Totals
+from ...queue.states import RunState
+from ...queue.table import Totals
 from ..drivers.driver import Row, Transaction
 from ..text import name, number, to_json
 

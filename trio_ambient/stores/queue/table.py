@@ -10,12 +10,11 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 
-from ...runs.approvals import ApprovalState
-from ...runs.flow import Flow
-from ...runs.states import HAS_TIMER, RESUMED, FailedAttempt, RunState
-from ...runs.table import Index, LineName, Tenant
-from ...runs.transitions import lines_of
-from ...runs.window import Window, scope_of
+from ...queue.approvals import ApprovalState
+from ...queue.flow import Flow
+from ...queue.states import HAS_TIMER, RESUMED, FailedAttempt, RunState
+from ...queue.table import Index, LineName, Tenant, Window, scope_of
+from ...queue.transitions import lines_of
 from ..drivers.driver import Row, Transaction
 from ..text import name
 from . import rows

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 from operator import attrgetter
 
-from ...runs.table import Tenant
-from ...runs.window import Entry
+from ...queue.table import Entry, Tenant
 from ..drivers.driver import Row, Transaction
 from ..text import name
 from .paging import PagedWindow, SortKey

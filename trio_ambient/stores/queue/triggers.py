@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from ...runs.states import RunState
+from ...queue.states import RunState
 from ..drivers.driver import Transaction
 from ..text import name
 from .rows import SAVE_TRIGGER

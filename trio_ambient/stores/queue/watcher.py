@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import trio
 
-from ...runs.states import INCOMING, RunState
-from ...runs.table import Totals
-from ...runtime.classifier import Classifier
+from ...queue.classifier import Classifier
+from ...queue.states import INCOMING, RunState
+from ...queue.table import Totals
 from ..drivers.driver import Transaction
 from ..notices import QueueNotice
 from . import operations, rows

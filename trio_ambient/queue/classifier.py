@@ -1,0 +1,109 @@
+"""The user's functions that are asked about each trigger as it arrives."""
+
+import inspect
+import json
+import logging
+import math
+from collections.abc import Callable, Hashable
+from datetime import datetime
+from typing import Any
+
+import attrs
+
+from ..errors import describe_error
+from ..events import TriggerEvent
+from .flow import Flow
+from .states import RunState
+from .statistics import describe
+
+logger = logging.getLogger("trio_ambient.runtime")
+
+_MAX_HEAD_START = 10**9
+
+OfTrigger = Callable[[TriggerEvent], Any]
+
+
+def _plain_function(_: object, field: "attrs.Attribute[Any]", fn: Any) -> None:
+    if fn is not None and (not callable(fn) or inspect.iscoroutinefunction(fn)):
+        raise TypeError(f"{field.name} must be a plain function of the trigger, not {fn!r}")
+
+
+@attrs.frozen(kw_only=True)
+class Classifier:
+    """Decides whether a trigger runs, and under which key, session, tenant and priority."""
+
+    flow: Flow
+    accept: OfTrigger | None = attrs.field(validator=_plain_function)
+    key: OfTrigger | None = attrs.field(validator=_plain_function)
+    session: OfTrigger | None = attrs.field(validator=_plain_function)
+    tenant: OfTrigger | None = attrs.field(validator=_plain_function)
+    priority: OfTrigger | None = attrs.field(validator=_plain_function)
+    version: OfTrigger | None = attrs.field(validator=_plain_function)
+    is_answer: Callable[[TriggerEvent], bool] | None
+
+    @property
+    def is_needed(self) -> bool:
+        functions = (self.accept, self.key, self.session, self.tenant, self.priority)
+        return self.flow.compares_triggers or any(fn is not None for fn in functions)
+
+    def classify(self, run: RunState) -> bool:
+        """Label the run, or return false if it is filtered out.
+
+        If a function raises, the run is marked to fail, so that one odd payload ends no source.
+        """
+        try:
+            return self.label(run)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # these functions never await, so it is not a cancellation
+            run.unclassified, run.note = True, describe_error(error)
+            logger.debug("%s could not be classified", describe(run), exc_info=error)
+            return True
+
+    def label(self, run: RunState) -> bool:
+        """Like ``classify``, but raises what the user's function raised, and changes nothing."""
+        trigger = run.triggers[0]
+        if self.accept is not None and not self.accept(trigger):
+            return False
+        session = None if self.session is None else _name(self.session(trigger))
+        tenant = None if self.tenant is None else _name(self.tenant(trigger))
+        key = session if self.key is None else _name(self.key(trigger))
+        has_no_key_function = self.key is None and self.session is None
+        if key is None and (
+            self.flow.batch or (has_no_key_function and self.flow.compares_triggers)
+        ):
+            # With the tenant, so that one tenant's trigger never joins or displaces another's.
+            key = trigger.source if tenant is None else f"{trigger.source} for {tenant}"
+        head_start = run.head_start
+        if head_start is None and self.priority is not None:
+            head_start = checked_priority(self.priority(trigger))
+        version = None if self.version is None else _comparable(self.version(trigger))
+        run.is_answer = self.is_answer is not None and self.is_answer(trigger)
+        run.key, run.session, run.tenant = key, session, tenant
+        run.head_start, run.version = head_start, version
+        run.unclassified, run.note = False, None
+        return True
+
+
+def checked_priority(seconds: object) -> float | None:
+    if seconds is None:
+        return None
+    if not isinstance(seconds, int | float) or not -math.inf < seconds < math.inf:
+        raise ValueError(f"a priority is a finite number of seconds, not {seconds!r}")
+    # Clamped, since a huge priority would round away the differences between arrival times.
+    return float(max(-_MAX_HEAD_START, min(seconds, _MAX_HEAD_START)))
+
+
+def _name(key: Hashable) -> str | None:
+    return None if key is None else str(key)
+
+
+def _comparable(version: object) -> str | None:
+    """As JSON, since a store compares it where the user's function cannot be called."""
+    return None if version is None else json.dumps(version, default=_timestamp, allow_nan=False)
+
+
+def _timestamp(value: object) -> float:
+    if not isinstance(value, datetime):
+        raise TypeError(f"a version is a number, text or datetime, or a tuple of them: {value!r}")
+    return value.timestamp()

@@ -1,0 +1,1 @@
+"""The default queue, which lasts as long as one ``AmbientAgent.run``."""

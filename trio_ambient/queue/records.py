@@ -1,0 +1,323 @@
+"""Runs and queues as users see them."""
+
+import json
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import attrs
+
+from ..errors import AmbientError
+from ..events import TriggerEvent
+from ..usage import Usage
+from .states import COMPLETED, FINAL, STATES_BY_STATUS, STATUS_OF, RunState
+from .table import Totals
+
+PER_TRIGGER_PREFIX = "trigger:"
+"""Starts the id of a session that was made for one run, and so may expire."""
+
+_LATEST = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
+
+
+class Wait(NamedTuple):
+    """A ``WaitingFor`` on the queue's own clock."""
+
+    reason: str
+    until: float | None = None
+    run_id: str | None = None
+
+
+@attrs.frozen
+class WaitingFor:
+    """Why a run is not running. ``str()`` says it in words.
+
+    Attributes:
+        reason: ``delay``, ``retry``, ``debounce``, ``batch``, ``key``, ``tenant``, ``throttle``,
+            ``budget``, ``approval`` or ``slot``.
+        until: When the wait ends, if that is known.
+        run_id: For ``key``, the run at the head of its line.
+    """
+
+    reason: str
+    until: datetime | None = None
+    run_id: str | None = None
+
+    def __str__(self) -> str:
+        until = f" until {self.until.astimezone():%Y-%m-%d %H:%M:%S}" if self.until else ""
+        return f"{_IN_WORDS[self.reason]}{until}{f' {self.run_id}' if self.run_id else ''}"
+
+
+_IN_WORDS = {
+    "delay": "put off",
+    "retry": "waiting to be retried",
+    "debounce": "waiting for its key to go quiet",
+    "batch": "gathering its batch",
+    "key": "in line behind run",
+    "tenant": "its tenant has as many running as it may",
+    "throttle": "throttled",
+    "budget": "out of budget",
+    "approval": "waiting for a person",
+    "slot": "waiting for a free slot",
+}
+
+
+@attrs.frozen
+class Failure:
+    """One failed attempt.
+
+    Attributes:
+        attempt: Its number, from 1.
+        at: When it failed.
+        error: The exception's type and message.
+        traceback: The end of its traceback, if it had one.
+    """
+
+    attempt: int
+    at: datetime
+    error: str
+    traceback: str
+
+
+@attrs.frozen(kw_only=True)
+class RunRecord:
+    """A run as it was at one moment.
+
+    Attributes:
+        number: Its place in the order of acceptance. A store takes it in place of ``id``.
+        queue: The name of its queue.
+        status: ``pending``, ``running``, ``suspended``, ``completed``, ``dead``, ``cancelled`` or
+            ``skipped``.
+        trigger: The newest of its ``triggers``.
+        key: Runs that share it go one at a time.
+        session_id: The session in which an invoker runs it.
+        attempts: How many it has used. One that was deferred, suspended or shut down is not
+            counted.
+        accepted_at: When the queue took it.
+        finished_at: When it ended, or ``None`` while it is open.
+        failures: Its failed attempts, oldest first.
+        id: The run's, for life. It is also its events' ``invocation_id``.
+        triggers: One, or all of a batch.
+        tenant: Whose limits it counts against.
+        result: The JSON value that it completed with.
+        note: Why it was cancelled or skipped, or why its result was not kept.
+        usage: What its model requests have spent.
+        started_at: When its latest attempt began.
+        not_before: When its delay, or other timed wait, ends.
+        worker: The process that made its latest attempt.
+        waiting_for: Why it is not running, or ``None`` if it is running or has ended.
+    """
+
+    number: int
+    queue: str
+    status: str
+    trigger: TriggerEvent
+    key: str | None
+    session_id: str
+    attempts: int
+    accepted_at: datetime
+    finished_at: datetime | None
+    failures: tuple[Failure, ...]
+    id: str = ""
+    triggers: tuple[TriggerEvent, ...] = ()
+    tenant: str | None = None
+    result: Any = None
+    note: str | None = None
+    usage: Usage = attrs.Factory(Usage)
+    started_at: datetime | None = None
+    not_before: datetime | None = None
+    worker: str | None = None
+    waiting_for: WaitingFor | None = None
+
+
+@attrs.frozen(kw_only=True)
+class QueueStatistics:
+    """How many runs a queue has of each status. Finished ones count until they expire.
+
+    Attributes:
+        pending: Waiting for any reason but a person.
+        running: In an attempt.
+        completed: Ended with success.
+        dead: Dead letters: their last attempt failed.
+        cancelled: Ended by a cancel, a replacement or ``discard``.
+        skipped: Ended by flow control.
+        oldest_age: Seconds since the oldest open run was accepted, or ``None`` if none is open.
+        suspended: Waiting for a person.
+    """
+
+    pending: int
+    running: int
+    completed: int
+    dead: int
+    cancelled: int
+    skipped: int
+    oldest_age: float | None
+    suspended: int = 0
+
+
+def queue_statistics(totals: Totals, oldest_age: float | None) -> QueueStatistics:
+    counts = {
+        status: sum(totals.counts[state] for state in states)
+        for status, states in STATES_BY_STATUS.items()
+    }
+    return QueueStatistics(**counts, oldest_age=oldest_age)
+
+
+def session_id_of(run: RunState) -> str:
+    return PER_TRIGGER_PREFIX + run.id if run.session is None else run.session
+
+
+def as_date(unix_time: float) -> datetime:
+    return datetime.fromtimestamp(min(unix_time, _LATEST), UTC)
+
+
+def as_record(run: RunState, queue: str, wait: Wait | None, epoch: float = 0.0) -> RunRecord:
+    """``epoch`` is the Unix time at which the queue's clock read zero."""
+
+    def date(time: float) -> datetime:
+        return as_date(epoch + time)
+
+    def date_if_any(time: float | None) -> datetime | None:
+        return None if time is None else date(time)
+
+    return RunRecord(
+        id=run.id,
+        number=run.number,
+        queue=queue,
+        status=STATUS_OF[run.state],
+        trigger=run.triggers[-1],
+        triggers=run.triggers,
+        key=run.key,
+        tenant=run.tenant,
+        session_id=session_id_of(run),
+        attempts=run.attempts,
+        accepted_at=date(run.accepted_at),
+        started_at=date_if_any(run.started_at),
+        not_before=None if run.state in FINAL else date_if_any(run.not_before),
+        finished_at=date_if_any(run.finished_at),
+        failures=tuple(Failure(n, date(at), error, lines) for n, at, error, lines in run.failures),
+        result=None if run.result is None else json.loads(run.result),
+        note=run.note,
+        usage=Usage(run.input_tokens, run.output_tokens, run.usd),
+        worker=run.worker,
+        waiting_for=wait and WaitingFor(wait.reason, date_if_any(wait.until), wait.run_id),
+    )
+
+
+def result_of(record: RunRecord) -> Any:
+    """A finished run's result, or the error that says why it has none."""
+    if record.status != COMPLETED:
+        why = record.note or (record.failures[-1].error if record.failures else "")
+        message = f"run {record.id} is {record.status}: {why}".removesuffix(": ")
+        raise AmbientError(f"run.{record.status}", message)
+    if record.note is not None:
+        raise AmbientError("run.bad_result", f"run {record.id} completed, but {record.note}")
+    return record.result
+
+
+def not_found(run: object) -> AmbientError:
+    return AmbientError("run.not_found", f"there is no run {run!r}, or it has expired")
+
+
+MAX_COUNTED = 5000
+"""A throughput counts this many runs at most, so that its cost does not grow with the load."""
+
+_BUCKETS = 30
+
+
+@attrs.frozen
+class RunPage:
+    """One page of a search for runs.
+
+    One call looks at a bounded number of runs. So where several filters are combined, a page may be
+    short, or empty, and still have an ``older``.
+
+    Attributes:
+        runs: Newest first.
+        older: Pass it as ``before`` for the next page. ``None`` ends the list.
+    """
+
+    runs: list[RunRecord]
+    older: int | None
+
+
+@attrs.frozen
+class Throughput:
+    """How many runs finished in each of 30 equal parts of a period. Dead letters are left out.
+
+    Attributes:
+        since: The start of the period.
+        until: Its end.
+        counts: One for each part, oldest first.
+    """
+
+    since: datetime
+    until: datetime
+    counts: tuple[int, ...]
+
+
+@attrs.frozen
+class Spending:
+    """What counts against a queue's ``Budget`` now. A measure that it does not limit stays 0.
+
+    Attributes:
+        tokens: Input and output together.
+        usd: Their price in US dollars.
+    """
+
+    tokens: int = 0
+    usd: float = 0.0
+
+
+@attrs.frozen
+class Search:
+    """The checked arguments of ``find_runs``."""
+
+    status: str | None = None
+    source: str | None = None
+    key: str | None = None
+    tenant: str | None = None
+    trigger_id: str | None = None
+    before: int | None = None
+    limit: int = 50
+
+    def __attrs_post_init__(self) -> None:
+        if self.status is not None and self.status not in STATES_BY_STATUS:
+            raise ValueError(f"status is one of {list(STATES_BY_STATUS)}, not {self.status!r}")
+        if self.before is not None and not 0 < self.before < 2**63:
+            raise ValueError(f"before is the number of a run, not {self.before!r}")
+        check_limit(self.limit)
+
+    @property
+    def states(self) -> Sequence[str]:
+        return list(STATUS_OF) if self.status is None else STATES_BY_STATUS[self.status]
+
+    @property
+    def below(self) -> int:
+        return self.before or 2**63 - 1
+
+    def page_of(self, matches: list[int], reached: int | None) -> tuple[list[int], int | None]:
+        """A page's numbers and its ``older``. ``reached`` is where an unfinished search stopped."""
+        if len(matches) > self.limit:
+            return matches[: self.limit], matches[self.limit - 1]
+        return matches, reached
+
+
+def check_limit(limit: int) -> None:
+    if limit < 1:
+        raise ValueError(f"limit must be positive, not {limit!r}")
+
+
+def check_period(seconds: float) -> None:
+    if not 0 < seconds <= 366 * 86_400:
+        raise ValueError(f"seconds must be positive, and a year at most, not {seconds!r}")
+
+
+def throughput_of(times: Sequence[float], since: float, now: float, *, is_all: bool) -> Throughput:
+    """``times`` are when runs finished. If some are missing, the period starts at the oldest."""
+    if times and not is_all:
+        since = max(since, min(*times, now - 0.001))
+    counts = [0] * _BUCKETS
+    for time in times:
+        if time >= since:
+            counts[min(int(_BUCKETS * (time - since) / (now - since)), _BUCKETS - 1)] += 1
+    return Throughput(as_date(since), as_date(now), tuple(counts))

@@ -1,0 +1,242 @@
+"""A run's states, and what the end of an attempt means for it.
+
+Users see seven statuses. A queue tells six kinds of ``pending`` apart::
+
+    INCOMING ─▶ DELAYED ─▶ BLOCKED ─▶ SLEEPING ─▶ READY ─▶ RUNNING ─▶ COMPLETED or DEAD
+
+A run passes over those that do not apply. From RUNNING it can also go back::
+
+    after a failure or a Defer    ─▶ SLEEPING
+    at a shutdown                 ─▶ READY
+    to wait for a person          ─▶ SUSPENDED ─▶ RESUMED ─▶ RUNNING
+
+Any open run can become CANCELLED, and one that waits can become SKIPPED.
+"""
+
+import enum
+from collections.abc import Sequence
+from sys import getsizeof
+from typing import Any, Final, NamedTuple
+
+import attrs
+
+from ..events import TriggerEvent
+from ..events.ids import new_run_id
+
+# Plain strings, not an enum: they are compared and hashed a dozen times for every run.
+NEW: Final = "new"  # not in a queue yet
+INCOMING: Final = "incoming"  # submitted to a bare queue: no worker has given it a key yet
+DELAYED: Final = "delayed"  # submitted for later: it stands in no line yet
+BLOCKED: Final = "blocked"  # behind another run of its key or its session
+SLEEPING: Final = "sleeping"  # first in its lines, until `not_before`
+READY: Final = "ready"  # waits for a slot, a throttle or its tenant's turn
+RESUMED: Final = "resumed"  # its answer has come: it waits for a slot and nothing else
+RUNNING: Final = "running"
+SUSPENDED: Final = "suspended"  # waits for an answer, until `not_before` at the latest
+COMPLETED: Final = "completed"
+DEAD: Final = "dead"
+CANCELLED: Final = "cancelled"
+SKIPPED: Final = "skipped"
+
+STATES_BY_STATUS: Final = {
+    "pending": (INCOMING, DELAYED, BLOCKED, SLEEPING, READY, RESUMED),
+    "running": (RUNNING,),
+    "suspended": (SUSPENDED,),
+    "completed": (COMPLETED,),
+    "dead": (DEAD,),
+    "cancelled": (CANCELLED,),
+    "skipped": (SKIPPED,),
+}
+STATUS_OF: Final = {state: name for name, states in STATES_BY_STATUS.items() for state in states}
+FINAL: Final = frozenset({COMPLETED, DEAD, CANCELLED, SKIPPED})
+OPEN: Final = tuple(state for state in STATUS_OF if state not in FINAL)
+HAS_TIMER: Final = frozenset({DELAYED, SLEEPING, SUSPENDED})
+IN_PROGRESS: Final = frozenset({RUNNING, SUSPENDED, RESUMED})
+BACKLOG: Final = frozenset({INCOMING, BLOCKED, SLEEPING, READY})
+"""The states that count against ``max_pending``."""
+
+# Why a run was skipped, cancelled or stopped. These are stored, and shown to users.
+FILTERED: Final = "it was filtered out"
+KEY_BUSY: Final = "its key was busy"
+MERGED: Final = "it gave way to a newer trigger"
+REPLACED: Final = "replaced by a newer trigger"
+ON_REQUEST: Final = "cancelled on request"
+BY_WRAPPER: Final = "cancelled by a wrap_runs scope"
+DISCARDED: Final = "discarded as a dead letter"
+SHUTDOWN: Final = "its ambient agent stopped"
+LEASE_LOST: Final = "its lease was lost"
+
+SUSPECT_AFTER: Final = 2
+"""A run that was excused this many deaths of a worker is next tried alone."""
+MAX_EXCUSED: Final = 10
+"""A run that never gets a worker to itself pays for its deaths after this many."""
+
+
+@attrs.define(eq=False)
+class RunState:
+    """All that a queue knows of one run. Times are seconds on that queue's clock."""
+
+    id: str
+    rerun_failed: bool = True  # once it is dead, its triggers' ids may be delivered again
+    bytes: int = 0  # an estimate of the memory that its triggers take
+    number: int = 0
+    state: str = NEW
+    size: int = 1  # how many triggers: more than one in a batch
+
+    # What the user's functions said of its trigger. See `runtime/classifier.py`.
+    key: str | None = None
+    session: str | None = None  # only one that other runs may use too
+    tenant: str | None = None
+    head_start: float | None = None
+    version: str | None = None  # as JSON
+    is_answer: bool = False  # it answers a long-running call, so flow control never drops it
+    unclassified: bool = False  # one of those functions raised: `note` has the error
+
+    position: int | None = None  # its place in its key's and its session's line, while in them
+    rank: float | None = None  # with `ticket`, its place among the ready runs
+    ticket: int | None = None
+    not_before: float | None = None
+    reason: str | None = None  # why it last had to wait until `not_before`
+    gathering_since: float | None = None  # when its burst or batch began, until that closes
+
+    attempts: int = 0
+    excused: int = 0  # attempts that ended with a worker's death that may not be this run's fault
+    deferrals: int = 0  # how many deferred attempts submitted follow-ups
+    follow_ups: dict[str, str] | None = None  # their ids: see `runtime/follow_ups.py`
+    worker: str | None = None
+    lease: int | None = None
+    lease_until: float | None = None
+    stop: str | None = None  # it is running, and has been asked to stop for this reason
+    asked: bool = False  # it has approvals
+    causes: Sequence[str] = ()  # the traces of the latest decisions on those
+    answered: bool = False  # an answer came while it was running
+    awaited: bool = False  # a process waits for its result, so a store announces its end
+
+    accepted_at: float = 0.0
+    started_at: float | None = None
+    finished_at: float | None = None
+    note: str | None = None  # why it was skipped or cancelled, or why its result was not kept
+    input_tokens: int = 0
+    output_tokens: int = 0
+    usd: float | None = None
+    result: str | None = None  # as JSON
+
+    # A store has these in other tables, and fills them in only when they are needed.
+    triggers: tuple[TriggerEvent, ...] = ()
+    failures: "tuple[FailedAttempt, ...]" = ()
+    joined: "RunState | None" = None  # the batch that took this run's trigger over
+
+    def take_labels(self, other: "RunState") -> None:
+        self.key, self.session, self.tenant = other.key, other.session, other.tenant
+        self.head_start, self.version = other.head_start, other.version
+        self.is_answer, self.unclassified, self.note = (
+            other.is_answer,
+            other.unclassified,
+            other.note,
+        )
+
+
+class FailedAttempt(NamedTuple):
+    attempt: int
+    at: float
+    error: str
+    traceback: str
+
+
+class Outcome(enum.StrEnum):
+    """How an attempt ended."""
+
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    DEFERRED = "deferred"
+    SUSPENDED = "suspended"
+
+
+@attrs.frozen
+class Ending:
+    """The end of an attempt as plain data, which a store's thread can safely read."""
+
+    outcome: Outcome
+    result: str | None = None  # as JSON
+    wait: float | None = None  # seconds until the retry, the deferral's end or the expiry
+    reason: str | None = None  # what a deferred run waits for
+    note: str | None = None  # why a cancel is final, or why the result was not kept
+    error: str | None = None
+    traceback: str = ""
+    excused: bool = False
+    follow_ups: dict[str, str] | None = None  # what a deferred attempt submitted
+
+
+class Transition(NamedTuple):
+    state: str
+    costs_attempt: bool = True
+    reason: str | None = None
+
+
+_TO_COMPLETED = Transition(COMPLETED)
+
+
+def after_attempt(run: RunState, ending: Ending) -> Transition:
+    """Where a running run goes. Work that was completed stays so, even if a stop was on its way."""
+    outcome = ending.outcome
+    if outcome == "completed":
+        return _TO_COMPLETED
+    if run.stop is not None or ending.note is not None:
+        return Transition(CANCELLED)
+    if outcome is Outcome.FAILED:
+        return Transition(DEAD) if ending.wait is None else Transition(SLEEPING, reason="retry")
+    if outcome is Outcome.DEFERRED:
+        return Transition(SLEEPING, costs_attempt=False, reason=ending.reason)
+    if outcome is Outcome.SUSPENDED:
+        return Transition(RESUMED if run.answered else SUSPENDED, False, "approval")
+    return Transition(READY, costs_attempt=False)  # interrupted by a shutdown
+
+
+def after_death(run: RunState, *, to_blame: bool, max_attempts: int, delay: float) -> Ending:
+    """The ending of an attempt whose lease ran out.
+
+    Any run of a worker may be what killed it, so only one that is clearly to blame pays.
+    """
+    excused = not to_blame and run.excused < MAX_EXCUSED
+    may_retry = excused or run.attempts - run.excused < max_attempts
+    error = "its worker died, stalled or lost the database: the lease ran out"
+    return Ending(Outcome.FAILED, wait=delay if may_retry else None, error=error, excused=excused)
+
+
+_OVERHEAD = 1024  # about what a run and its trigger take before any payload
+_SMALL = frozenset({int, float, bool, type(None)})
+
+
+def new_run(trigger: TriggerEvent, rerun_failed: bool) -> RunState:
+    size = _OVERHEAD
+    if type(trigger.payload) not in _SMALL:
+        size += size_in_memory(trigger.payload)
+    if trigger.headers:
+        size += 128 * len(trigger.headers) + sum(map(getsizeof, trigger.headers.values()))
+    run = RunState(new_run_id(), rerun_failed, size)
+    run.triggers = (trigger,)
+    return run
+
+
+def size_in_memory(value: object) -> int:
+    """Bytes, looking inside dicts, lists and tuples. Parsed JSON can be 25 times its text."""
+    size, seen = 0, set()
+    found: list[Any] = [value]
+    for item in found:  # grows as we go
+        kind = type(item)
+        if kind is str:
+            size += 50 + len(item) if item.isascii() else getsizeof(item)
+        elif kind in _SMALL:
+            size += 28
+        elif not isinstance(item, (dict, list, tuple)):
+            size += getsizeof(item, 64)
+        elif not item:
+            size += 64
+        elif id(item) not in seen:
+            seen.add(id(item))
+            size += getsizeof(item)
+            found += item
+            if isinstance(item, dict):
+                found += item.values()
+    return size

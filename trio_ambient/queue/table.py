@@ -1,0 +1,192 @@
+"""What the scheduler needs of the place where a queue's runs are kept.
+
+In memory the table is the queue. In a store it lasts for one transaction: it loads the rows that
+are asked for, and afterwards writes back those that changed. No method decides anything.
+"""
+
+import bisect
+import heapq
+import math
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import attrs
+
+from .approvals import ApprovalState
+from .states import NEW, STATUS_OF, FailedAttempt, RunState
+
+Item = TypeVar("Item")
+
+LineName = tuple[str, str]
+"""``("key", name)`` or ``("session", name)``."""
+
+
+class Index(Protocol[Item]):
+    """Items in ascending order of ``(order, ticket)``."""
+
+    def add(self, item: Item, order: float, ticket: int) -> None: ...
+
+    def discard(self, item: Item) -> None: ...
+
+    def first(self) -> Item | None: ...
+
+
+@attrs.define
+class Totals:
+    """A queue in a few numbers. Only the scheduler's transitions change them."""
+
+    counts: dict[str, int] = attrs.Factory(lambda: dict.fromkeys([NEW, *STATUS_OF], 0))
+    backlog: int = 0  # runs that count against `max_pending`
+    bytes: int = 0  # of the open runs that are neither running nor delayed
+    delayed_bytes: int = 0
+    tickets: int = 0  # the last one handed out: they order things that happen at the same time
+    next_timer: float = math.inf  # no timer is due before this
+    throttled_until: float = -math.inf
+    tenants_in_turn: int = 0
+    ready_without_tenant: int = 0
+    turn_without_tenant: int = 0
+
+    def next_ticket(self) -> int:
+        self.tickets += 1
+        return self.tickets
+
+
+@attrs.define(eq=False)
+class Tenant:
+    """One tenant's part of a queue. It is forgotten whenever it has no runs to count."""
+
+    name: str
+    backlog: int = 0
+    ready: int = 0
+    running: int = 0
+    turn: int | None = None  # its place among the tenants that may start a run now
+    throttled_until: float | None = None
+    ticket: int = 0  # orders tenants whose throttles end together
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.backlog or self.running)
+
+
+class HeapIndex(Generic[Item]):
+    """An ``Index`` in memory. A discarded item's entry stays until it comes to the top."""
+
+    def __init__(self) -> None:
+        self._heap: list[tuple[float, int, Item]] = []
+        self._entries: dict[Item, tuple[float, int, Item]] = {}
+
+    def add(self, item: Item, order: float, ticket: int) -> None:
+        entry = self._entries[item] = (order, ticket, item)
+        heapq.heappush(self._heap, entry)
+
+    def discard(self, item: Item) -> None:
+        if self._entries.pop(item) is self._heap[0]:
+            heapq.heappop(self._heap)
+        elif len(self._heap) > 2 * len(self._entries) + 64:
+            self._heap = sorted(self._entries.values())
+
+    def first(self) -> Item | None:
+        heap = self._heap
+        while heap:
+            if self._entries.get(heap[0][2]) is heap[0]:
+                return heap[0][2]
+            heapq.heappop(heap)
+        return None
+
+
+class Entry(NamedTuple):
+    total: int
+    amount: int
+    at: float
+    expires_at: float
+
+
+class Window:
+    """A sliding window, for throttles and budgets.
+
+    Each entry carries the running total up to itself, so "how much in the last hour?" takes one
+    look-up, however long the window is.
+    """
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.total = 0
+
+    def add(self, amount: int, now: float, per: float) -> None:
+        if amount > 0:
+            self.total += amount
+            self.entries.append(Entry(self.total, amount, now, now + per))
+
+    def free_at(self, limit: int, per: float) -> float:
+        """From when less than ``limit`` has been used in the last ``per`` seconds."""
+        oldest_that_matters = self.first_above(self.total - limit)
+        if oldest_that_matters is None or self.used_from(oldest_that_matters) < limit:
+            return -math.inf
+        return oldest_that_matters.at + per
+
+    def used_from(self, entry: Entry) -> int:
+        return self.total - entry.total + entry.amount
+
+    def first_above(self, total: int) -> Entry | None:
+        index = bisect.bisect_left(self.entries, (total + 1,))
+        return self.entries[index] if index < len(self.entries) else None
+
+
+def scope_of(measure: str, tenant: str | None) -> str:
+    """Names a window: ``starts``, ``tokens`` or ``usd``, of the whole queue or of one tenant."""
+    return measure if tenant is None else f"{measure}:{tenant}"
+
+
+class RunTable(Protocol):
+    totals: Totals
+    timers: Index[RunState]  # by `not_before`
+    resumed: Index[RunState]  # by `number`
+    ready_without_tenant: Index[RunState]  # by `rank`
+    turns: Index[Tenant]  # by `turn`
+    throttled: Index[Tenant]  # by `throttled_until`
+
+    def ready(self, tenant: Tenant) -> Index[RunState]: ...
+
+    def tenant(self, name: str) -> Tenant:
+        """The same object each time, until ``release``."""
+
+    def release(self, tenant: Tenant) -> None:
+        """The tenant is idle, and need not be kept."""
+
+    def window(self, scope: str) -> Window: ...
+
+    def enter_line(self, line: LineName, run: RunState) -> None: ...
+
+    def leave_line(self, line: LineName, run: RunState) -> None: ...
+
+    def first_in(self, line: LineName) -> RunState | None: ...
+
+    def last_in(self, line: LineName) -> RunState | None: ...
+
+    def all_in(self, line: LineName) -> Sequence[RunState]: ...
+
+    def original_of(self, run: RunState) -> str | None:
+        """The id of the run that already has this new run's trigger, if one is remembered."""
+
+    def insert(self, run: RunState) -> None:
+        """Keep a new run, give it a number, and remember its trigger's id."""
+
+    def join(self, batch: RunState, member: RunState) -> None:
+        """Give ``member``'s trigger to ``batch``. Its id then leads to the batch."""
+
+    def forget_triggers(self, run: RunState) -> None:
+        """Let the ids of this run's triggers be delivered again."""
+
+    def recall_triggers(self, run: RunState) -> bool:
+        """Undo ``forget_triggers``. False, with no change, if one has been delivered again."""
+
+    def add_failure(self, run: RunState, failure: FailedAttempt) -> None: ...
+
+    def approvals_of(self, run: RunState) -> list[ApprovalState]:
+        """The run's own list, oldest first: what is appended to it is kept."""
+
+    def stopping(self, run: RunState) -> None:
+        """The run's worker must be told to cancel it."""
+
+    def ended(self, run: RunState) -> None:
+        """The run has reached a final state."""

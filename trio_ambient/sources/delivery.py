@@ -1,0 +1,46 @@
+"""The call by which a source hands over a trigger."""
+
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+import trio
+
+from ..events import TriggerEvent
+from ..run.handle import RunHandle
+
+Commit = Callable[[], Awaitable[object]]
+
+
+class Deliver(Protocol):
+    """The function that a source's ``run`` is given, and awaits with each trigger."""
+
+    async def __call__(
+        self, trigger: TriggerEvent, *, commit: Commit | None = None
+    ) -> RunHandle | None:
+        """Return once ``trigger`` is accepted, or found to be a duplicate or filtered out.
+
+        It gives the run's handle, or ``None`` under ``subscribe()``, where there are no runs.
+
+        Waits while the queue is full, and raises ``IntakeClosed`` once draining. If cancelled,
+        it did not accept the trigger; with a store it may have, and the id absorbs a repeat.
+
+        ``commit`` is where the source records its progress. In memory it is awaited just before
+        acceptance (at most once), and with a store just after (at least once).
+        """
+
+
+def with_patience(deliver: Deliver, seconds: float) -> Deliver:
+    """``deliver``, which raises ``trio.TooSlowError`` once it has waited this long.
+
+    An ambient agent's own opens the cancel scope only if it must wait. That saves a webhook a tenth
+    of its time.
+    """
+    if (own := getattr(getattr(deliver, "__self__", None), "with_patience", None)) is not None:
+        patient: Deliver = own(seconds)
+        return patient
+
+    async def deliver_in_time(trigger: TriggerEvent, **options: Commit | None) -> RunHandle | None:
+        with trio.fail_after(seconds):
+            return await deliver(trigger, **options)
+
+    return deliver_in_time

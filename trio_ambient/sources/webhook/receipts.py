@@ -1,0 +1,152 @@
+"""What a sender is told of its runs, and which runs it may read or cancel."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import trio
+
+from ...errors import AmbientError
+from ...queue.records import RunRecord, result_of
+from ...queue.states import FINAL
+from ...run.handle import RunHandle
+from .refusals import Refusal
+from .request import Reply
+from .waits import Waits
+
+STORE_SECONDS = 2.0
+MAX_ERROR_LENGTH = 1000
+
+Receipt = dict[str, Any]
+
+_RUN_ID = re.compile(r"[\w-]{1,100}", re.ASCII)
+
+
+@attrs.frozen
+class Runs:
+    """An ambient agent's runs. With a store, ``handle`` also finds those of other queues."""
+
+    queue: str
+    handle: Callable[[str], RunHandle]
+
+
+@attrs.frozen
+class Receipts:
+    """Answers one principal at one path. Cancelling a method leaves the runs alone."""
+
+    _runs: Runs | None  # None under `subscribe()`
+    _source: str
+    _principal: str | None
+    _waits: Waits
+
+    async def for_delivery(self, handle: RunHandle | None, wait: float) -> Reply:
+        with trio.move_on_after(STORE_SECONDS) as patience:
+            receipt = await self._accepted(handle)
+        if patience.cancelled_caught:
+            receipt = _unread(handle)
+        if wait and handle is not None and receipt["run"] is not None:
+            receipt = await self._after_waiting(handle, wait) or receipt
+        return _reply(receipt)
+
+    async def for_deliveries(self, handles: Sequence[RunHandle | None]) -> Reply:
+        """For a request with many events. It gives no results, which could add up to gigabytes."""
+        receipts = [_unread(handle) for handle in handles]
+        with trio.move_on_after(STORE_SECONDS):
+            for place, handle in enumerate(handles):
+                receipts[place] = await self._accepted(handle)
+        return _reply({"runs": receipts})
+
+    async def get(self, run_id: str, wait: float) -> Reply:
+        handle = self._handle(run_id)
+        receipt = self._with_outcome(await self._own_record(handle))
+        if wait and receipt["status"] not in FINAL:
+            receipt = await self._after_waiting(handle, wait) or receipt
+        return _reply(receipt)
+
+    async def cancel(self, run_id: str, wait: float) -> Reply:
+        """If this is itself cancelled, the run has been cancelled or is untouched."""
+        handle = self._handle(run_id)
+        self._check_cancel(await self._own_record(handle))
+        with trio.move_on_after(STORE_SECONDS) as patience:
+            await handle.cancel()
+        if patience.cancelled_caught:
+            raise Refusal("store_unavailable")
+        return await self.get(run_id, wait)
+
+    def _handle(self, run_id: str) -> RunHandle:
+        if self._runs is None or not _RUN_ID.fullmatch(run_id):
+            raise no_such_run()
+        return self._runs.handle(run_id)
+
+    async def _own_record(self, handle: RunHandle) -> RunRecord:
+        with trio.move_on_after(STORE_SECONDS):
+            if not self._own_triggers(record := await handle.record()):
+                raise no_such_run()
+            return record
+        raise Refusal("store_unavailable")
+
+    async def _accepted(self, handle: RunHandle | None) -> Receipt:
+        """Never refuses: the trigger is accepted, and a refusal would have it sent again."""
+        if handle is None:
+            return _unread(handle)
+        try:
+            record = await handle.record()
+        except AmbientError as error:
+            if error.code != "run.not_found":
+                return _unread(handle)
+        else:
+            if self._own_triggers(record):
+                return {"run": record.id, "status": record.status}
+        # All principals of a path share its ids, so a repeat can lead to someone else's run.
+        return {"run": None, "status": "duplicate"}
+
+    async def _after_waiting(self, handle: RunHandle, wait: float) -> Receipt | None:
+        await self._waits.until_end(handle, wait)
+        try:
+            return self._with_outcome(await self._own_record(handle))
+        except (AmbientError, Refusal):
+            return None
+
+    def _own_triggers(self, record: RunRecord) -> int:
+        if self._runs is None or record.queue != self._runs.queue:
+            return 0
+        sender = (self._source, self._principal)
+        return sum((trigger.source, trigger.principal) == sender for trigger in record.triggers)
+
+    def _is_shared(self, record: RunRecord) -> bool:
+        return self._own_triggers(record) < len(record.triggers)
+
+    def _with_outcome(self, record: RunRecord) -> Receipt:
+        receipt: Receipt = {"run": record.id, "status": record.status}
+        if self._is_shared(record):  # its result or error may quote another sender's trigger
+            return receipt | {"shared": True}
+        if record.status not in FINAL:
+            return receipt
+        try:
+            return receipt | {"result": result_of(record)}
+        except AmbientError as error:
+            # One line, since an exception's message can hold another program's traceback.
+            return receipt | {"error": error.message[:MAX_ERROR_LENGTH].partition("\n")[0]}
+
+    def _check_cancel(self, record: RunRecord) -> None:
+        if self._is_shared(record):
+            raise Refusal("shared_run", "this run is a batch that also has others' triggers")
+        # Another sender's trigger could join between this check and the cancel, and be lost.
+        if record.waiting_for is not None and record.waiting_for.reason == "batch":
+            raise Refusal("shared_run", "this batch is still gathering; cancel it once it closes")
+
+
+def no_such_run() -> Refusal:
+    """The same for an unknown run and for someone else's."""
+    return Refusal("not_found", "there is no such run, or it has expired")
+
+
+def _unread(handle: RunHandle | None) -> Receipt:
+    return {"run": None if handle is None else handle.id, "status": "accepted"}
+
+
+def _reply(receipt: Receipt) -> Reply:
+    headers = {"cache-control": "no-store"}
+    return Reply(200, json.dumps(receipt), content_type="application/json", headers=headers)

@@ -1,0 +1,1 @@
+"""One running ambient agent: intake, dispatch, attempts and draining."""

@@ -1,0 +1,33 @@
+"""Connects the model loop's meter to the run that it is part of."""
+
+from collections.abc import Sequence
+
+from ..errors import Defer
+from ..queue.flow import Flow
+from ..queue.scheduler import budgets_of
+from ..run.run import current_run
+from ..usage import Budget, Usage
+
+
+class BudgetSpent(Defer):
+    """Defers a run until its budgets have something left."""
+
+
+class RunMeter:
+    """One ``Meter`` serves all of an ambient agent's runs: each call is for the current one."""
+
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+
+    @property
+    def budgets(self) -> Sequence[Budget]:
+        return [budget for _, budget in budgets_of(self._flow, current_run().tenant)]
+
+    async def check(self) -> None:
+        run = current_run()
+        if self.budgets and (seconds := await run._host.backlog.wait_for_budget(run._job)) > 0:
+            raise BudgetSpent(seconds)
+
+    def record(self, usage: Usage) -> None:
+        run = current_run()
+        run._host.backlog.spend(run._job, usage)
