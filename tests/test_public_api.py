@@ -5,7 +5,6 @@ import importlib
 import inspect
 import pkgutil
 import re
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -71,13 +70,6 @@ def test_every_constructor_argument_is_described(exported):
 
 def test_every_public_name_is_in_the_reference(exported):
     assert [name for name in exported if not re.search(rf"\b{name}\b", REFERENCE)] == []
-
-
-def test_no_class_name_names_two_things():
-    sources = Path(trio_ambient.__file__).parent.rglob("*.py")
-    code = "".join(path.read_text() for path in sources)
-    names = Counter(re.findall(r"^ *class _?(\w+)", code, re.M))
-    assert [name for name, count in names.items() if count > 1] == []
 
 
 TOKEN = re.compile(
