@@ -1,4 +1,4 @@
-"""What ``agents/trio_internals.py`` relies on, so that a new version of Trio fails here first."""
+"""What ``testing/trio_internals.py`` relies on, so that a new version of Trio fails here first."""
 
 import ast
 import threading
@@ -6,18 +6,16 @@ from pathlib import Path
 
 import pytest
 import trio
-import trio.testing
 
 import trio_ambient
-from trio_ambient.agents import trio_internals
+from trio_ambient.testing import trio_internals
 
-CHANGED = "Trio has changed: update trio_ambient/agents/trio_internals.py"
+CHANGED = "Trio has changed: update trio_ambient/testing/trio_internals.py"
 
 
 @pytest.mark.parametrize(
     "path",
     [
-        "task._child_nurseries.clear",
         "task._next_send",
         "task._next_send_fn",
         "core._run._ALLOW_DETERMINISTIC_SCHEDULING",
@@ -31,31 +29,6 @@ async def test_the_attributes_that_we_use_exist(path):
     for name in names:
         assert hasattr(found, name), f"{path} is gone. {CHANGED}"
         found = getattr(found, name)
-
-
-def test_a_task_that_abandoned_a_nursery_is_told_so_and_can_end():
-    async def main():
-        with pytest.raises(RuntimeError) as raised, trio.CancelScope():
-            await trio.open_nursery().__aenter__()
-        assert trio_internals.reports_misnested_scopes(raised.value), CHANGED
-        trio_internals.forget_child_nurseries(task := trio.lowlevel.current_task())
-        return task.child_nurseries
-
-    assert trio.run(main) == [], CHANGED
-
-
-async def test_the_end_of_a_nursery_is_recognized():
-    async def parent():
-        async with trio.open_nursery() as inner:
-            inner.start_soon(trio.sleep_forever)
-
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(parent)
-        await trio.testing.wait_all_tasks_blocked()
-        [task] = nursery.child_tasks
-        functions = [frame.f_code.co_qualname for frame, _ in task.iter_await_frames()]
-        nursery.cancel_scope.cancel()
-    assert trio_internals.is_nursery_exit(functions[1]), CHANGED
 
 
 def test_a_seed_fixes_the_order_of_tasks():

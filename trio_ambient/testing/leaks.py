@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..agents import trio_internals
+from . import trio_internals
 
 
 class Descriptor(NamedTuple):

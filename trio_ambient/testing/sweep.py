@@ -10,7 +10,7 @@ import attrs
 import trio
 import trio.testing
 
-from ..agents import trio_internals
+from . import trio_internals
 from .leaks import Holdings
 from .trial import Cancellable, Trial
 

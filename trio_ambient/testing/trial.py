@@ -13,8 +13,7 @@ import trio
 import trio.testing
 from trio.lowlevel import Task
 
-from ..agents import trio_internals
-from . import leaks
+from . import leaks, trio_internals
 
 REASON = "cancellation sweep"
 _TRIO_FOLDER = str(Path(trio.__file__).parent / "_")

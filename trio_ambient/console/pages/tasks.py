@@ -12,7 +12,6 @@ import trio
 from starlette.responses import Response
 from trio.lowlevel import Task
 
-from ...agents import trio_internals
 from ...errors import AmbientError
 from ...run.run import current_run
 from ..context import PageContext
@@ -63,7 +62,8 @@ class Node(NamedTuple):
         frames = (frame for frame in reversed(self.frames) if frame.package != "types")
         inner = list(itertools.takewhile(lambda frame: frame.package == "trio", frames))
         function = inner[-1].function if inner else ""
-        return "its nursery" if trio_internals.is_nursery_exit(function) else function
+        is_leaving_block = function.endswith(".__aexit__") and bool(self.nurseries)
+        return "its nursery" if is_leaving_block else function
 
 
 async def show(ctx: PageContext) -> Response:
