@@ -6,7 +6,7 @@ import pytest
 
 from tests.agents.llm.chat import texts
 from trio_ambient import AmbientError
-from trio_ambient.agents.llm.endings import is_listed
+from trio_ambient.agents.llm.model import is_listed
 from trio_ambient.errors import retry_advice
 
 from .formats import ANTHROPIC, GEMINI, OPENAI

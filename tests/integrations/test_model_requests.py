@@ -6,7 +6,7 @@ from email.utils import formatdate
 import pytest
 
 from trio_ambient import AmbientError
-from trio_ambient.agents.usage import runtime_retries
+from trio_ambient.agents.metering import runtime_retries
 from trio_ambient.errors import retry_advice
 
 from .formats import ANTHROPIC, GEMINI, OPENAI

@@ -23,7 +23,7 @@ from trio_ambient import (
     current_run,
     open_store,
 )
-from trio_ambient.agents.usage import current_meter
+from trio_ambient.agents.metering import current_meter
 
 DAY = 86_400
 POSTGRES_COSTS = """

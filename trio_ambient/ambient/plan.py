@@ -7,7 +7,7 @@ import attrs
 import trio
 
 from ..agents.approver import current_approver
-from ..agents.usage import current_meter, runtime_retries
+from ..agents.metering import current_meter, runtime_retries
 from ..errors import AmbientError
 from ..queue.classifier import Classifier
 from ..queue.interface import Backlog, Sender

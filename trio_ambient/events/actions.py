@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 import attrs
 
-from .value import Value
+from .content import Value
 
 _ESCAPE = ":literal"
 _is_reserved = re.compile(f"adk:(?:removed|format)(?:{_ESCAPE})*").fullmatch

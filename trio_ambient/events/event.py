@@ -7,7 +7,7 @@ from typing import Any, Self
 import attrs
 
 from .actions import EventActions
-from .content import Content, FunctionCall, FunctionResponse, Part
+from .content import Content, FunctionCall, FunctionResponse, Part, Value
 from .ids import random_uuid
 from .metadata import (
     CacheMetadata,
@@ -17,7 +17,6 @@ from .metadata import (
     NodeInfo,
     UsageMetadata,
 )
-from .value import Value
 
 
 def _now() -> int:

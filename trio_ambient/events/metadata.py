@@ -4,7 +4,7 @@ import enum
 
 import attrs
 
-from .value import Value
+from .content import Value
 
 
 class FinishReason(enum.StrEnum):

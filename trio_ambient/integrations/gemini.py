@@ -8,18 +8,17 @@ from typing import Any
 
 import attrs
 
-from ..agents.llm.endings import ReplyEnding, ending_of
-from ..agents.llm.model import ModelRequest
-from ..agents.usage import Tokens
+from ..agents.llm.model import ModelRequest, ReplyEnding, ending_of
+from ..agents.metering import Tokens
 from ..errors import missing_extra
 from ..events import Content, Event, FinishReason, Part, wire
-from ._notes import notes_of, without_notes
+from ._provider.notes import notes_of, without_notes
 
 try:
     from google import genai
     from google.genai import types
 
-    from ._provider import Json, ProviderModel, ReplyParser, encodable
+    from ._provider.model import Json, ProviderModel, ReplyParser, encodable
 except ImportError as error:  # not ModuleNotFoundError: other packages share `google`
     raise missing_extra("gemini", "GeminiModel") from error
 

@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 
 from trio_ambient import Defer, Usage
-from trio_ambient.agents.usage import current_meter
+from trio_ambient.agents.metering import current_meter
 
 
 class FakeMeter:

@@ -16,7 +16,7 @@ from .tools import Tool
 from .transfer import TransferTool
 
 if TYPE_CHECKING:
-    from .output import OutputType
+    from .schemas import OutputType
 
 
 class LlmAgent(Agent):
@@ -101,7 +101,7 @@ class LlmAgent(Agent):
 
 def _output_type(cls: type) -> "OutputType":
     try:
-        from .output import OutputType
+        from .schemas import OutputType
     except ModuleNotFoundError as error:
         raise missing_extra("tools", "output_type") from error
     return OutputType(cls)

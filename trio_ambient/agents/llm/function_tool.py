@@ -35,7 +35,7 @@ class FunctionTool(Tool):
         approval_timeout: float = WEEK,
     ) -> None:
         try:
-            from .signature import Signature
+            from .schemas import Signature
         except ModuleNotFoundError as error:
             raise missing_extra("tools", "A function as a tool") from error
         self._fn = fn

@@ -12,7 +12,7 @@ from ..agent import Context
 from ..approval_events import is_approval_event
 from ..index import Id
 from ..progress import Progress, is_rejected
-from .endings import ReplyEnding, ending_of
+from .model import ReplyEnding, ending_of
 
 # The error codes of stored events that change what a model is shown.
 BAD_OUTPUT = "model.bad_output"

@@ -1,6 +1,5 @@
 """The model loop: ask, run the reply's tools, and ask again, from where the session stands."""
 
-from collections.abc import Callable
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -13,30 +12,26 @@ from ..agent import Context
 from ..checkpoint import Checkpoint
 from ..steering import steering_error
 from ..teams.steps import as_output, path_of
-from .endings import ReplyEnding, ending_of
 from .gate import ApprovalGate
-from .history import BAD_OUTPUT, CONTENT_REFUSED, history
-from .model import ContentRefused, Model, ModelRequest
-from .reply import ask
+from .history import BAD_OUTPUT
+from .model import ReplyEnding, ending_of
+from .request import RequestSettings, ask_model
 from .tools import NOT_AN_OBJECT, UNPARSED, ToolResult, Tools, run_calls
 
 if TYPE_CHECKING:
-    from .output import OutputType
+    from .schemas import OutputType
 
 _MAX_REASKS = 2  # after an answer that is not valid, or calls that were cut off
 _STORE_SECONDS = 1.0
 _CUT_OFF = "the call was not run, because your reply reached its token limit: write less"
 
 
-class AgentSettings(Protocol):
+class AgentSettings(RequestSettings, Protocol):
     """What the loop reads of its ``LlmAgent``."""
 
     name: str
-    model: Model
-    instruction: str | Callable[[Context], str]
     output_key: str | None
     max_model_calls: int
-    max_history: int
 
 
 class ModelLoop:
@@ -81,27 +76,10 @@ class ModelLoop:
 
     async def _ask(self) -> Event:
         try:
-            return await ask(self._agent.model, self._request(), self._ctx)
+            return await ask_model(self._agent, self._ctx, self._tools, self._output_type)
         except Defer:
             await self._save_before_stopping(Event())
             raise
-        except ContentRefused as error:
-            await self._ctx.emit(Event(error_code=CONTENT_REFUSED, error_message=error.message))
-            raise
-
-    def _request(self) -> ModelRequest:
-        agent, ctx, typed = self._agent, self._ctx, self._output_type
-        instruction = agent.instruction(ctx) if callable(agent.instruction) else agent.instruction
-        if typed:
-            instruction = "\n\n".join(filter(None, [instruction, typed.instruction]))
-        shown = history(ctx, agent.max_history, getattr(agent.model, "accepts", None))
-        return ModelRequest(
-            instruction,
-            shown.contents,
-            (*self._tools.values(),),
-            output_schema=typed.schema if typed else None,
-            is_correction=shown.ends_with_correction,
-        )
 
     async def _act_on(self, reply: Event) -> bool:
         ending, calls = ending_of(reply.finish_reason), reply.function_calls()

@@ -1,19 +1,20 @@
 """Events as JSON: in our own form, or as ADK Python, ADK Kotlin and gemini-rs spell them."""
 
+import json
+import json.encoder
+import math
 from functools import cache, partial
 from typing import Any
 
 import cattrs
 
 from ...errors import AmbientError
+from ..content import Value
 from ..event import Event
-from ..value import Value
-from . import text
-from .adk_kotlin import AdkKotlin
-from .adk_python import AdkPython
-from .codec import Codec
+from .adk import AdkKotlin, AdkPython
 from .gemini_rs import GeminiRs
 from .leaves import MAX_DEPTH, FieldError, json_value
+from .native import Codec
 
 __all__ = ["configure_converter", "dumps", "loads"]
 
@@ -32,7 +33,7 @@ def dumps(event: Event, dialect: str = "native") -> bytes:
     What the dialect cannot express is an ``AmbientError``, ``wire.encode``, that names the field.
     """
     try:
-        return text.write(_codec(dialect).write(event))
+        return _to_text(_codec(dialect).write(event))
     except FieldError as error:
         raise _encode_error(dialect, error) from None
 
@@ -41,7 +42,7 @@ def loads(data: bytes | str, dialect: str = "native") -> Event:
     """The event in ``data``. Bad input is an ``AmbientError`` that names the field."""
     codec = _codec(dialect)
     try:
-        return codec.read(text.read(data))
+        return codec.read(_from_text(data))
     except (FieldError, ValueError, RecursionError) as error:
         raise _decode_error(dialect, error) from None
 
@@ -67,15 +68,15 @@ def _is_value(kind: Any) -> bool:
 
 def _unstructure(cls: type[Value], value: Value) -> Any:
     try:
-        return text.read(text.write(_codec("native").converter.unstructure(value, cls)))
+        return _from_text(_to_text(_codec("native").converter.unstructure(value, cls)))
     except FieldError as error:
         raise _encode_error("native", error) from None
 
 
 def _structure(tree: Any, cls: type[Value]) -> Value:
     try:
-        data = text.write(json_value(tree, MAX_DEPTH + _OWN_DEPTH))
-        return _codec("native").converter.structure(text.read(data), cls)
+        data = _to_text(json_value(tree, MAX_DEPTH + _OWN_DEPTH))
+        return _codec("native").converter.structure(_from_text(data), cls)
     except FieldError as error:
         raise _decode_error("native", error) from None
 
@@ -95,3 +96,38 @@ def _codec(dialect: str) -> Codec:
             "wire.unknown_dialect", f"no dialect {dialect!r}: choose from {', '.join(_CODECS)}"
         )
     return _CODECS[dialect]()
+
+
+class _NotFinite(Exception):
+    pass
+
+
+def _finite(literal: str) -> float:
+    number = float(literal)
+    if not math.isfinite(number):
+        raise _NotFinite
+    return number
+
+
+# `json.dumps` builds this C encoder anew for each call. It needs no check for cycles, which the
+# codec has refused. Its `default` is `dict`, since other mappings are the only objects it can meet.
+_encode = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
+    None, dict, json.encoder.encode_basestring_ascii, None, ":", ",", False, False, False
+)
+_decode = json.JSONDecoder(parse_float=_finite, parse_constant=_finite).raw_decode
+
+
+def _to_text(tree: Any) -> bytes:
+    return "".join(_encode(tree, 0)).encode()
+
+
+def _from_text(data: bytes | str) -> Any:
+    text = (data if isinstance(data, str) else str(data, "utf-8")).strip("\ufeff \t\r\n")
+    try:
+        tree, end = _decode(text)
+    except _NotFinite:
+        # The parser cannot say where the number was. This check raises an error with its path.
+        return json_value(json.loads(text))
+    if end < len(text):
+        raise json.JSONDecodeError("Extra data", text, end)
+    return tree

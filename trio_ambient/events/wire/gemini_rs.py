@@ -4,13 +4,12 @@ from typing import Any
 
 import attrs
 
-from ..content import Content, Part
+from ..content import Content, Part, Value, default_of
 from ..event import Event
-from ..value import Value, default_of
 from . import leaves
-from .codec import Codec
+from .fields import Tree, modelled_fields
 from .leaves import FieldError
-from .names import Tree, modelled_fields
+from .native import Codec
 
 _EVENT_FIELDS = {"id", "invocation_id", "author", "content", "actions", "timestamp"}
 _ACTION_FIELDS = ("escalate", "skip_summarization", "transfer_to_agent", "state_delta")

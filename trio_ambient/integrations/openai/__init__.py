@@ -6,18 +6,18 @@ from collections.abc import AsyncIterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-from ..agents.llm.history import as_json
-from ..agents.llm.model import ModelRequest
-from ..errors import missing_extra
-from ..events import Content, Part
-from ._notes import notes_of
-from ._schemas import closed, is_fixed, subschemas
+from ...agents.llm.history import as_json
+from ...agents.llm.model import ModelRequest
+from ...errors import missing_extra
+from ...events import Content, Part
+from .._provider.notes import notes_of
+from .._provider.schemas import closed, is_fixed, subschemas
 
 try:
     import openai
 
-    from ._openai_reply import OpenAIReplyParser
-    from ._provider import Json, ProviderModel, encodable
+    from .._provider.model import Json, ProviderModel, encodable
+    from .chat import OpenAIReplyParser
 except ModuleNotFoundError as error:
     raise missing_extra("openai", "OpenAIModel") from error
 

@@ -7,9 +7,9 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from ..agents.llm.model import ContentRefused
-from ..errors import AmbientError, advise_retry
-from ._secrets import without_secrets
+from ...agents.llm.model import ContentRefused
+from ...errors import AmbientError, advise_retry
+from .._secrets import without_secrets
 
 # An error inside a stream has no status of its own, only one of these names.
 _STATUS_OF = {

@@ -3,17 +3,17 @@
 from collections.abc import AsyncIterable, Mapping
 from typing import Any
 
-from ..agents.llm.model import ModelRequest
-from ..errors import missing_extra
-from ..events import Part
-from ._schemas import closed, is_fixed, is_recursive
+from ...agents.llm.model import ModelRequest
+from ...errors import missing_extra
+from ...events import Part
+from .._provider.schemas import closed, is_fixed, is_recursive
 
 try:
     import anthropic
 
-    from ._anthropic_messages import Prefix, messages
-    from ._anthropic_reply import AnthropicReplyParser
-    from ._provider import Json, ProviderModel, encodable
+    from .._provider.model import Json, ProviderModel, encodable
+    from .messages import Prefix, messages
+    from .reply import AnthropicReplyParser
 except ModuleNotFoundError as error:
     raise missing_extra("anthropic", "AnthropicModel") from error
 

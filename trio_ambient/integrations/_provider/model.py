@@ -11,13 +11,13 @@ from typing import Any, ClassVar
 
 import trio
 
-from ..agents.llm.model import EmitPart, ModelRequest
-from ..agents.usage import Tokens, runtime_retries
-from ..errors import AmbientError, advise_retry, retry_advice
-from ..events import Event, Part
-from ._failures import model_error
-from ._http import closing_responses, new_client, unwind
-from ._secrets import header_secrets
+from ...agents.llm.model import EmitPart, ModelRequest
+from ...agents.metering import Tokens, runtime_retries
+from ...errors import AmbientError, advise_retry, retry_advice
+from ...events import Event, Part
+from .._secrets import header_secrets
+from .errors import model_error
+from .http import closing_responses, new_client, unwind
 
 Json = dict[str, Any]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from ..events import Part
+from ...events import Part
 
 _FIELD, _KEY = "partMetadata", "trio_ambient"
 

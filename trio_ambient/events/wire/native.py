@@ -8,14 +8,21 @@ from typing import Any, ClassVar, get_args, get_origin
 import attrs
 import cattrs
 
+from ..content import Value
 from ..event import Event
 from ..metadata import FinishReason
-from ..value import Value
 from . import leaves
+from .fields import (
+    Field,
+    ReadHook,
+    Tree,
+    WriteHook,
+    array_reader,
+    array_writer,
+    class_reader,
+    class_writer,
+)
 from .leaves import LAST_MILLI, SECONDS_BELOW, wrong_type
-from .names import Field, Tree
-from .reading import ReadHook, array_reader, class_reader
-from .writing import WriteHook, array_writer, class_writer
 
 _FINISH_REASONS = {reason.value: reason for reason in FinishReason}
 _SCALARS = {str: leaves.string, bool: leaves.boolean, int: leaves.integer, float: leaves.number}

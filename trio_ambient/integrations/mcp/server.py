@@ -13,11 +13,11 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.types import CONNECTION_CLOSED, CallToolResult
 
-from .._nursery import unwrap
-from ..agents.llm import ToolError
-from ..agents.llm.history import as_json
-from ..errors import AmbientError, describe_error
-from ._secrets import header_secrets, without_secrets
+from ..._nursery import unwrap
+from ...agents.llm import ToolError
+from ...agents.llm.history import as_json
+from ...errors import AmbientError, describe_error
+from .._secrets import header_secrets, without_secrets
 
 logger = logging.getLogger("trio_ambient.mcp")
 

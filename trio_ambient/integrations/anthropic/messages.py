@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from ..agents.llm.history import as_json
-from ..events import Content, Part
-from ._notes import notes_of
-from ._provider import Json, encodable
+from ...agents.llm.history import as_json
+from ...events import Content, Part
+from .._provider.model import Json, encodable
+from .._provider.notes import notes_of
 
 _EMPTY = {"type": "text", "text": "[An empty message.]"}
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import attrs
 
-from ..agents.llm.json_text import parse_arguments
-from ..agents.llm.tools import UNPARSED
-from ..events import FunctionCall, Part
-from ._notes import with_notes
+from ...agents.llm.json_text import parse_arguments
+from ...agents.llm.tools import UNPARSED
+from ...events import FunctionCall, Part
+from .._provider.notes import with_notes
 
 
 @attrs.define

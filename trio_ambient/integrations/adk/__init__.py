@@ -7,12 +7,12 @@ from contextlib import AbstractAsyncContextManager, aclosing
 from functools import partial
 from typing import Any
 
-from ..agents.locks import SessionTurn
-from ..agents.turn import Emit
-from ..agents.usage import Meter, current_meter
-from ..errors import missing_extra
-from ..events import Content, Event, TriggerEvent, wire
-from .asyncio_bridge import AsyncioBridge
+from ...agents.locks import SessionTurn
+from ...agents.metering import Meter, current_meter
+from ...agents.turn import Emit
+from ...errors import missing_extra
+from ...events import Content, Event, TriggerEvent, wire
+from ..asyncio_bridge import AsyncioBridge
 
 try:
     from google.adk.agents import LlmAgent
@@ -20,7 +20,7 @@ try:
     from google.adk.runners import Runner as AdkRunner
     from google.genai import types
 
-    from ._adk_meter import MeteredTurn, MeterPlugin, TrioCall, metered_turn
+    from .metering import MeteredTurn, MeterPlugin, TrioCall, metered_turn
 except ImportError as error:  # not ModuleNotFoundError: other packages share `google`
     raise missing_extra("adk", "AdkInvoker") from error
 

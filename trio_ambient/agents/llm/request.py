@@ -1,16 +1,22 @@
-"""One model call: metered, streamed, traced, and made fit to store."""
+"""One request to a model: built from the session, metered, streamed and traced."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol
 
 import attrs
 
 from ...events import Content, Event, FinishReason, Part
 from ...events.ids import random_uuid
 from ..agent import Context
-from ..metering import Charge
+from ..metering import Charge, Tokens, current_meter
 from ..progress import Progress
 from ..tracing import Attributes, span
-from ..usage import Tokens, current_meter
-from .endings import ReplyEnding, ending_of
-from .model import Model, ModelRequest
+from .history import CONTENT_REFUSED, history
+from .model import ContentRefused, Model, ModelRequest, ReplyEnding, ending_of
+from .tools import Tools
+
+if TYPE_CHECKING:
+    from .schemas import OutputType
 
 _CONVENTIONAL_REASONS = {
     ReplyEnding.CUT_OFF: "length",
@@ -19,7 +25,40 @@ _CONVENTIONAL_REASONS = {
 }
 
 
-async def ask(model: Model, request: ModelRequest, ctx: Context) -> Event:
+class RequestSettings(Protocol):
+    """What a request reads of its ``LlmAgent``."""
+
+    model: Model
+    instruction: str | Callable[[Context], str]
+    max_history: int
+
+
+async def ask_model(
+    agent: RequestSettings, ctx: Context, tools: Tools, output_type: "OutputType | None"
+) -> Event:
+    """Ask the agent's model for its next reply, which the caller stores. Cancellation ends it.
+
+    Raises ``Defer``, before any request, if a budget is spent.
+    """
+    instruction = agent.instruction(ctx) if callable(agent.instruction) else agent.instruction
+    if output_type:
+        instruction = "\n\n".join(filter(None, [instruction, output_type.instruction]))
+    shown = history(ctx, agent.max_history, getattr(agent.model, "accepts", None))
+    request = ModelRequest(
+        instruction,
+        shown.contents,
+        (*tools.values(),),
+        output_schema=output_type.schema if output_type else None,
+        is_correction=shown.ends_with_correction,
+    )
+    try:
+        return await _send(agent.model, request, ctx)
+    except ContentRefused as error:
+        await ctx.emit(Event(error_code=CONTENT_REFUSED, error_message=error.message))
+        raise
+
+
+async def _send(model: Model, request: ModelRequest, ctx: Context) -> Event:
     """Emit the reply's pieces as partial events, and return the whole. Cancellation ends it.
 
     Raises ``Defer``, before any request, if a budget is spent.

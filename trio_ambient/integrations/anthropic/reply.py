@@ -5,13 +5,13 @@ from typing import Any
 
 import attrs
 
-from ..agents.llm.endings import finish_reason
-from ..agents.llm.json_text import parse_arguments
-from ..agents.usage import Tokens
-from ..events import Content, Event, FunctionCall, Part, UsageMetadata
-from ._anthropic_messages import Prefix, block_of
-from ._notes import with_notes
-from ._provider import Json, ReplyParser
+from ...agents.llm.json_text import parse_arguments
+from ...agents.llm.model import finish_reason
+from ...agents.metering import Tokens
+from ...events import Content, Event, FunctionCall, Part, UsageMetadata
+from .._provider.model import Json, ReplyParser
+from .._provider.notes import with_notes
+from .messages import Prefix, block_of
 
 
 @attrs.define

@@ -10,9 +10,8 @@ from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 from google.adk.plugins import BasePlugin
 
-from ..agents.metering import Charge
-from ..agents.usage import Meter
-from ..events import UsageMetadata
+from ...agents.metering import Charge, Meter
+from ...events import UsageMetadata
 
 TrioCall = Callable[[], Awaitable[object]]
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..agents.llm.endings import ReplyEnding, ending_of, finish_reason, is_listed
-from ..agents.usage import Tokens
-from ..events import Content, Event, FinishReason, Part, UsageMetadata
-from ._notes import with_notes
-from ._openai_calls import Calls
-from ._provider import Json, ReplyParser
+from ...agents.llm.model import ReplyEnding, ending_of, finish_reason, is_listed
+from ...agents.metering import Tokens
+from ...events import Content, Event, FinishReason, Part, UsageMetadata
+from .._provider.model import Json, ReplyParser
+from .._provider.notes import with_notes
+from .chat_calls import Calls
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
 

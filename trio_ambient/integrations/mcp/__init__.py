@@ -8,16 +8,16 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from .._nursery import open_plain_nursery
-from ..agents.approver import WEEK, check_timeout
-from ..agents.llm import Tool, ToolContext, ToolError
-from ..agents.llm.history import as_json
-from ..errors import AmbientError, missing_extra
+from ..._nursery import open_plain_nursery
+from ...agents.approver import WEEK, check_timeout
+from ...agents.llm import Tool, ToolContext, ToolError
+from ...agents.llm.history import as_json
+from ...errors import AmbientError, missing_extra
 
 try:
     import mcp
 
-    from ._mcp_server import McpServer, Transport, over_http, over_stdio
+    from .server import McpServer, Transport, over_http, over_stdio
 except ModuleNotFoundError as error:
     raise missing_extra("mcp", "open_mcp_tools") from error
 
