@@ -1,18 +1,13 @@
-import shutil
 import sqlite3
 import traceback
 from contextlib import closing
-from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 import trio
 
-from tests.harness import Script, first_letter, running, until_totals
 from tests.postgres import PASSWORD, free_port
 from trio_ambient import AmbientError, open_store
-
-FIXTURES = Path(__file__).with_name("fixtures")
 
 
 async def refusal(location, **options):
@@ -94,44 +89,3 @@ async def test_no_password_reaches_an_error_or_a_repr(cluster):
         assert PASSWORD not in "".join(traceback.format_exception(await refusal(url)))
     async with open_store(cluster.new_database()) as store:
         assert PASSWORD not in repr((store, store.queue("q"), store.sessions))
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-def version_1(request, tmp_path):
-    if request.param == "sqlite":
-        return shutil.copy(FIXTURES / "version-1.db", tmp_path)
-    url = request.getfixturevalue("cluster").new_database()
-    import psycopg
-
-    with psycopg.connect(url) as connection:
-        connection.execute((FIXTURES / "version-1.sql").read_text())
-    return url
-
-
-async def test_a_store_written_by_version_1_opens_whole(version_1):
-    async with open_store(version_1, retention=float("inf")) as store:
-        runs = {run.trigger.id: run for run in await store.runs()}
-        assert {name: run.status for name, run in runs.items()} == {
-            "a-done": "completed",
-            "b-dead": "dead",
-            "c-first": "pending",
-            "c-second": "pending",
-        }
-        assert runs["b-dead"].failures[0].error == "ValueError: cannot do b-dead"
-        assert (runs["a-done"].trigger.principal, runs["a-done"].trigger.headers) == (
-            "ci",
-            {"x": "é"},
-        )
-        events = await store.events_of(runs["a-done"])
-        assert [event.content_text() for event in events] == ["go", "did a-done"]
-        session = await store.sessions.get("app", "user", "a")
-        assert session.events == events
-        assert session.state == {"none": None, "app:big": 10**30, "user:odd": "\0\ud83d"}
-        assert await store.watermark("sweep").read() == datetime(2026, 12, 1, 3, tzinfo=UTC)
-
-        script, queue = Script(), store.queue("q")
-        async with running(script, queue=queue, key=first_letter) as ambient:
-            await ambient.send("a-done", id="a-done")
-            await ambient.send("c-third")
-            await until_totals(queue, completed=4, pending=0)
-        assert script.started == ["c-first", "c-second", "c-third"]

@@ -92,7 +92,7 @@ async def test_a_connection_that_goes_silent_at_any_stage_is_replaced(
                 await handle.result()
 
 
-@pytest.mark.parametrize("silence_on", [b"to_regclass", b"CREATE TABLE ambient_runs"])
+@pytest.mark.parametrize("silence_on", [b"to_regclass", b"CREATE TABLE IF NOT EXISTS ambient_runs"])
 async def test_a_replica_that_freezes_while_opening_keeps_no_other_out(
     cluster, nursery, silence_on
 ):
@@ -171,9 +171,9 @@ async def test_a_server_that_is_too_old_is_refused(cluster, driver, monkeypatch)
 
 
 async def test_slow_parsing_of_a_large_claim_is_outside_its_transaction(cluster, monkeypatch):
-    from trio_ambient.stores.queue import decoding
+    from trio_ambient.stores.queue import rows
 
-    def slowly(body, parse=decoding.trigger_of):
+    def slowly(body, parse=rows.trigger_of):
         time.sleep(0.55)  # the four together outlast the 2 s that a transaction may be idle
         return parse(body)
 
@@ -181,7 +181,7 @@ async def test_slow_parsing_of_a_large_claim_is_outside_its_transaction(cluster,
         ambient.pause()
         for number in range(4):
             await ambient.submit(str(number) * 2**20)
-        monkeypatch.setattr(decoding, "trigger_of", slowly)
+        monkeypatch.setattr(rows, "trigger_of", slowly)
         ambient.resume()
         await until(lambda: ambient.statistics().completed == 4)
         assert ambient.statistics().accepted == 4

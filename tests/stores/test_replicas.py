@@ -14,7 +14,7 @@ import trio
 from tests.harness import first_letter, until, until_totals
 from tests.runs.world import code_of, open_world, reason_of
 from trio_ambient import AmbientAgent, AmbientError, Batch, Retry, Tenants, Throttle, open_store
-from trio_ambient.stores.drivers.wal_guard import has_wal_reset_bug
+from trio_ambient.stores.drivers.sqlite import has_wal_reset_bug
 from trio_ambient.testing import MockWallClock
 
 

@@ -1,23 +1,22 @@
-"""Stores and processes of the first release, meeting this one."""
+"""Stores that earlier releases wrote. Their fixtures are never written again."""
 
-import io
-import os
 import shutil
 import signal
-import subprocess
+import sqlite3
 import sys
-import tarfile
+from contextlib import closing
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 import trio
 
-from tests.harness import until_totals
+from tests.harness import Script, first_letter, running, until_totals
 from tests.runs.world import CountingClock, World
+from tests.stores.fixtures import version_2_app
 from trio_ambient import AmbientAgent, FunctionAgent, Throttle, current_run, open_store
 
 FIXTURES = Path(__file__).with_name("fixtures")
-FIRST_RELEASE = "6e89f3e"
 WRITTEN_AT = "2026-12-26T20:24:50Z"
 STATUSES = {
     "a-done": "completed",
@@ -36,23 +35,64 @@ STATUSES = {
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
-def busy_store(request, tmp_path):
-    """Its worker was killed with runs in every state."""
-    if request.param == "sqlite":
-        return shutil.copy(FIXTURES / "version-1-busy.db", tmp_path)
-    url = request.getfixturevalue("cluster").new_database()
-    import psycopg
+def restore(request, tmp_path):
+    """Gives the location of a copy of a fixture, or with `None` that of an empty store."""
 
-    with psycopg.connect(url) as connection:
-        connection.execute((FIXTURES / "version-1-busy.sql").read_text())
-    return url
+    def restore(name):
+        if request.param == "sqlite":
+            return shutil.copy(FIXTURES / f"{name}.db", tmp_path) if name else str(tmp_path / "new")
+        url = request.getfixturevalue("cluster").new_database()
+        import psycopg
+
+        if name:
+            with psycopg.connect(url) as connection:
+                connection.execute((FIXTURES / f"{name}.sql").read_text())
+        return url
+
+    return restore
+
+
+@pytest.fixture
+def busy_store(restore):
+    """Of version 1. Its worker was killed with runs in every state."""
+    return restore("version-1-busy")
 
 
 async def runs_in(store):
     return {run.trigger.payload: run for run in await store.runs()}
 
 
-async def test_a_busy_store_opens_whole_and_finishes_its_work(busy_store, mock_clock):
+@pytest.mark.parametrize("fixture", ["version-1", "version-2-from-1"])
+async def test_a_store_written_by_version_1_opens_whole(restore, fixture):
+    async with open_store(restore(fixture), retention=float("inf")) as store:
+        runs = {run.trigger.id: run for run in await store.runs()}
+        assert {name: run.status for name, run in runs.items()} == {
+            "a-done": "completed",
+            "b-dead": "dead",
+            "c-first": "pending",
+            "c-second": "pending",
+        }
+        assert runs["b-dead"].failures[0].error == "ValueError: cannot do b-dead"
+        assert (runs["a-done"].trigger.principal, runs["a-done"].trigger.headers) == (
+            "ci",
+            {"x": "é"},
+        )
+        events = await store.events_of(runs["a-done"])
+        assert [event.content_text() for event in events] == ["go", "did a-done"]
+        session = await store.sessions.get("app", "user", "a")
+        assert session.events == events
+        assert session.state == {"none": None, "app:big": 10**30, "user:odd": "\0\ud83d"}
+        assert await store.watermark("sweep").read() == datetime(2026, 12, 1, 3, tzinfo=UTC)
+
+        script, queue = Script(), store.queue("q")
+        async with running(script, queue=queue, key=first_letter) as ambient:
+            await ambient.send("a-done", id="a-done")
+            await ambient.send("c-third")
+            await until_totals(queue, completed=4, pending=0)
+        assert script.started == ["c-first", "c-second", "c-third"]
+
+
+async def test_a_busy_store_of_version_1_opens_whole_and_finishes_its_work(busy_store, mock_clock):
     world, turns = World(), []
     world.clock = CountingClock(WRITTEN_AT)
 
@@ -122,69 +162,117 @@ trio.run(trio_ambient.open_store(sys.argv[1]).__aenter__)
 
 
 async def test_a_kill_in_the_middle_of_the_migration_loses_nothing(busy_store):
-    for after in ("_failures", "move_rows"):
+    for after in ("_failures", "_totals"):
         command = [sys.executable, "-c", KILLED_WHILE_MIGRATING, busy_store, after]
         assert (await trio.run_process(command, check=False)).returncode == -signal.SIGKILL
     async with open_store(busy_store) as store:
         assert {name: run.status for name, run in (await runs_in(store)).items()} == STATUSES
 
 
-@pytest.fixture(scope="module")
-def first_release(tmp_path_factory):
-    archive = ["git", "-C", Path(__file__).parents[2], "archive", FIRST_RELEASE, "trio_ambient"]
-    if not shutil.which("git") or (done := subprocess.run(archive, capture_output=True)).returncode:
-        pytest.skip("needs the repository's history")
-    folder = tmp_path_factory.mktemp("first-release")
-    with tarfile.open(fileobj=io.BytesIO(done.stdout)) as files:
-        files.extraction_filter = getattr(tarfile, "data_filter", None)
-        files.extractall(folder)
-    return folder
+async def test_a_busy_store_of_version_2_finishes_and_repeats_nothing(restore, mock_clock):
+    world = World()
+    world.clock = CountingClock(version_2_app.WRITTEN_AT)
+    world.clock.jump(60)
+    location = restore("version-2-busy")
+    async with open_store(location, clock=world.clock) as store, trio.open_nursery() as nursery:
+        world.store, app = store, version_2_app.Application(store)
+        announcement, *runs = await store.runs()
+        before = {run.queue: run for run in runs}
+        assert (announcement.status, announcement.result) == ("completed", "announced")
+        assert {
+            queue: (run.status, run.waiting_for and run.waiting_for.reason)
+            for queue, run in before.items()
+        } == {
+            "deploy": ("suspended", "approval"),
+            "desk": ("suspended", "approval"),
+            "team": ("running", None),
+            "thrifty": ("pending", "budget"),
+            "alerts": ("pending", "batch"),
+        }
+
+        async def finish(*queues):
+            for queue in queues:
+                await store.handle(before[queue].id).result()
+            await world.settle()
+
+        for ambient in app.agents.values():
+            await nursery.start(ambient.run)
+        await world.settle()
+        await world.wait(5)
+        await finish("team")
+        assert app.effects == ["reviewed", "published"]  # the kill interrupted the review
+        [question] = await store.approvals(queue="deploy")
+        [call] = await store.approvals(queue="desk")
+        assert question.question == "At what hour?"
+        assert (call.tool, call.args) == ("refund", {"order": 7})
+        await question.approve(answer=9)
+        await call.approve()
+        await finish("deploy", "desk")
+        assert sorted(app.effects[2:]) == ["deployed", "desk answers", "refunded 7"]
+        await world.wait(version_2_app.HOUR)  # for the budget and the batch, and past a tick
+        await finish("thrifty", "alerts")
+        assert sorted(app.effects[5:]) == ["summarized", "thrifty answers"]
+
+        after = await store.runs()
+        assert [run.id for run in after] == [run.id for run in (announcement, *runs)]
+        assert {run.status for run in after} == {"completed"}
+        assert {run.queue: run.result for run in after[1:]} == {
+            "deploy": {"region": "eu-west", "hour": 9, "follow_up": announcement.id},
+            "desk": "looked up 7, refunded 7",
+            "team": "drafted by ana, reviewed, published",
+            "thrifty": "looked up 8",
+            "alerts": ["disk", "memory"],
+        }
+        assert len(await store.approvals(run_id=before["deploy"].id)) == 2
+        assert len(await store.approvals(run_id=before["desk"].id)) == 1
+        assert (await store.get_run(before["thrifty"].id)).usage.input_tokens == 200
+
+        schedules = app.agents["digest"].schedules
+        assert [(each.name, each.paused) for each in await schedules.list()] == [("ana", True)]
+        await schedules.resume("ana")
+        await world.settle()
+        [schedule] = await schedules.list()
+        await world.wait((schedule.next_tick - world.clock()).total_seconds() + 1)
+        assert app.effects[7:] == ["digest of news"]
+        nursery.cancel_scope.cancel()
 
 
-OLD_WORKER = """
-import sys, trio, trio_ambient as ta
-
-async def hang(trigger, agent):
-    print("running", flush=True)
-    await trio.sleep_forever()
-
-async def main():
-    send, receive = trio.open_memory_channel(1)
-    send.send_nowait("held")
-    async with ta.open_store(sys.argv[1]) as store:
-        source, queue = ta.ChannelSource("c", receive), store.queue("q", lease=1)
-        await ta.AmbientAgent(None, source, handler=hang, queue=queue).run()
-
-trio.run(main)
+# Columns are compared by name, since one that a migration adds comes last.
+SQLITE_SHAPE = """
+SELECT type, name, tbl_name, iif(type = 'table', sql LIKE '%AUTOINCREMENT%', sql) FROM sqlite_master
+UNION ALL SELECT m.name, c.name, c.type, json_array(c."notnull", c.dflt_value, c.pk)
+FROM sqlite_master AS m, pragma_table_info(m.name) AS c
+UNION ALL SELECT m.name, k."from", k."table", k.on_delete
+FROM sqlite_master AS m, pragma_foreign_key_list(m.name) AS k
+UNION ALL SELECT 'version', user_version, 0, 0 FROM pragma_user_version
+"""
+POSTGRES_SHAPE = """
+SELECT concat_ws(' ', table_name, column_name, data_type, is_nullable, column_default,
+    collation_name, is_identity) FROM information_schema.columns WHERE table_schema = 'public'
+UNION ALL SELECT indexdef FROM pg_indexes WHERE schemaname = 'public'
+UNION ALL SELECT concat(relkind, relname) FROM pg_class WHERE relnamespace = 'public'::regnamespace
+UNION ALL SELECT proname FROM pg_proc WHERE pronamespace = 'public'::regnamespace
+UNION ALL SELECT concat(conrelid::regclass, pg_get_constraintdef(oid)) FROM pg_constraint
+    WHERE connamespace = 'public'::regnamespace
+UNION ALL SELECT concat('version ', version) FROM ambient_schema
 """
 
 
-async def test_a_worker_of_the_first_release_stops_with_a_clear_error(location, first_release):
-    if "://" in location:
-        pytest.importorskip("psycopg_pool", reason="the first release needs psycopg-pool")
-    old = await trio.lowlevel.open_process(
-        [sys.executable, "-c", OLD_WORKER, location],
-        cwd=first_release,
-        env=os.environ | {"PYTHONPATH": str(first_release)},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-    )
-
-    async def finish(trigger):
+async def shape_once_opened(location):
+    async with open_store(location):
         pass
+    if "://" in location:
+        import psycopg
 
-    try:
-        with trio.fail_after(60):
-            async with old.stdout, old.stderr:
-                assert b"running" in await old.stdout.receive_some()
-                async with open_store(location) as store, trio.open_nursery() as nursery:
-                    errors = b"".join([chunk async for chunk in old.stderr])
-                    await nursery.start(
-                        AmbientAgent.from_handler(finish, store=store, name="q").run
-                    )
-                    await until_totals(store.queue("q"), completed=1)
-                    nursery.cancel_scope.cancel()
-    finally:
-        old.kill()
-        await old.wait()
-    assert b"upgraded to schema version 2: upgrade trio_ambient in this process" in errors
+        connection, query = psycopg.connect(location), POSTGRES_SHAPE
+    else:
+        connection, query = sqlite3.connect(location), SQLITE_SHAPE
+    with closing(connection):
+        return {" ".join(" ".join(map(str, row)).split()) for row in connection.execute(query)}
+
+
+async def test_a_migrated_store_has_the_tables_columns_and_indexes_of_a_new_one(restore):
+    new = await shape_once_opened(restore(None))
+    assert any("ambient_runs_ready" in line for line in new)
+    for fixture in sorted(FIXTURES.glob("*.db")):
+        assert await shape_once_opened(restore(fixture.stem)) == new, fixture.stem

@@ -12,11 +12,10 @@ from ..queue.records import RunRecord
 from ..run.approval import Approval
 from ..run.handle import RunHandle
 from ..stores import Store, StoreQueue, open_store
-from ..stores.cursor import StoreCursor
+from ..stores.cursor import StoreCursor, StoreWatermark
 from ..stores.database import Database
 from ..stores.schedules import StoreSchedules
 from ..stores.store import check_location, check_queue_name
-from ..stores.watermark import StoreWatermark
 
 StoreOrLocation = Store | str | os.PathLike[str]
 

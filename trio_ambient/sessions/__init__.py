@@ -1,6 +1,5 @@
 """Sessions, their state scopes, and the in-memory service."""
 
-from .memory import InMemorySessionService
-from .session import Session, SessionService
+from .session import InMemorySessionService, Session, SessionService
 
 __all__ = ["InMemorySessionService", "Session", "SessionService"]

@@ -1,12 +1,14 @@
-"""A conversation, and what any place that keeps conversations must offer."""
+"""Sessions: what a service that keeps them must do, who shares a state key, and one in memory."""
 
 import builtins
+from copy import deepcopy
 from typing import Any, Protocol
 
 import attrs
+from trio.lowlevel import checkpoint_if_cancelled
 
 from ..errors import AmbientError
-from ..events import Event
+from ..events import Event, EventActions
 
 
 @attrs.define
@@ -60,3 +62,95 @@ def session_exists(app_name: str, user_id: str, session_id: str) -> AmbientError
     return AmbientError(
         "session.exists", f"user {user_id!r} of app {app_name!r} already has session {session_id!r}"
     )
+
+
+APP = "app:"
+USER = "user:"
+TEMP = "temp:"
+
+Owner = tuple[str, ...]
+"""``(app,)``, ``(app, user)`` or ``(app, user, session)``."""
+
+
+def owner_of(key: str, session: Session) -> Owner:
+    """Who shares this state key, as its prefix says."""
+    if key.startswith(APP):
+        return (session.app_name,)
+    if key.startswith(USER):
+        return (session.app_name, session.user_id)
+    return (session.app_name, session.user_id, session.id)
+
+
+def storable(event: Event) -> Event:
+    """``event`` without ``temp:`` keys, and with values that its sender can no longer change."""
+    if not event.actions.state_delta:
+        return event
+    delta = {k: v for k, v in event.actions.state_delta.items() if not k.startswith(TEMP)}
+    delta = deepcopy(delta)
+    if removed := list(event.actions.removed_keys()):
+        delta[EventActions.REMOVED_KEYS] = [key for key in removed if not key.startswith(TEMP)]
+    return attrs.evolve(event, actions=attrs.evolve(event.actions, state_delta=delta))
+
+
+def record(session: Session, stored: Event) -> None:
+    """Bring a snapshot up to date with an event that has been stored."""
+    session.events.append(stored)
+    if stored.actions.state_delta:
+        deepcopy(stored.actions).apply_to(session.state)
+
+
+class InMemorySessionService:
+    """A ``SessionService`` on dictionaries. Each call checks for cancellation, then acts whole."""
+
+    def __init__(self) -> None:
+        self._events: dict[Owner, builtins.list[Event]] = {}
+        self._states: dict[Owner, dict[str, Any]] = {}
+
+    async def create(self, app_name: str, user_id: str, session_id: str) -> Session:
+        await checkpoint_if_cancelled()
+        address = (app_name, user_id, session_id)
+        if address in self._events:
+            raise session_exists(*address)
+        self._events[address] = []
+        return self._snapshot(address)
+
+    async def get(self, app_name: str, user_id: str, session_id: str) -> Session | None:
+        await checkpoint_if_cancelled()
+        address = (app_name, user_id, session_id)
+        return self._snapshot(address) if address in self._events else None
+
+    async def append(self, session: Session, event: Event) -> Event:
+        await checkpoint_if_cancelled()
+        if event.partial:
+            return event
+        address = (session.app_name, session.user_id, session.id)
+        if address not in self._events:
+            raise session_not_found(*address)
+        stored = storable(event)
+        self._events[address].append(stored)
+        if stored.actions.state_delta:
+            values, removed = stored.actions.state_changes()
+            for key, value in values.items():
+                self._states.setdefault(owner_of(key, session), {})[key] = value
+            for key in removed:
+                self._states.get(owner_of(key, session), {}).pop(key, None)
+        record(session, stored)
+        return stored
+
+    async def list(self, app_name: str, user_id: str) -> builtins.list[Session]:
+        await checkpoint_if_cancelled()
+        user = (app_name, user_id)
+        return [self._snapshot(address) for address in self._events if address[:2] == user]
+
+    async def delete(self, app_name: str, user_id: str, session_id: str) -> None:
+        await checkpoint_if_cancelled()
+        self._events.pop((app_name, user_id, session_id), None)
+        self._states.pop((app_name, user_id, session_id), None)
+
+    def _snapshot(self, address: Owner) -> Session:
+        state: dict[str, Any] = {}
+        for owner in (address[:1], address[:2], address):
+            if owned := self._states.get(owner):
+                state.update(deepcopy(owned))
+        app_name, user_id, session_id = address
+        return Session(app_name, user_id, session_id, state, self._events[address].copy())

@@ -6,8 +6,7 @@ from typing import Any
 import attrs
 
 from ..events import Event, EventActions
-from .scopes import TEMP
-from .session import Session
+from .session import TEMP, Session
 
 _REMOVED: Any = object()
 

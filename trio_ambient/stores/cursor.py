@@ -1,10 +1,11 @@
-"""``store.cursor(name)``."""
+"""Where a source keeps its position: ``store.cursor(name)`` and ``store.watermark(name)``."""
 
 import json
 import math
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
@@ -12,8 +13,7 @@ import trio
 
 from .._nursery import open_plain_nursery
 from ..errors import AmbientError
-from .batch import DatabaseRequest, alone
-from .database import Database
+from .database import Database, DatabaseRequest, alone
 from .drivers.driver import Transaction
 from .text import number, to_json
 
@@ -27,7 +27,11 @@ _WRITE = """
 INSERT INTO ambient_cursors (name, value) VALUES (?, ?)
 ON CONFLICT (name) DO UPDATE SET value = excluded.value
 """
-_LOCK = number("cursors")  # one for all, or replicas that write two could wait for each other
+# One lock for all of a kind. With one each, two replicas that write two could deadlock.
+_CURSOR_LOCK = number("cursors")
+_WATERMARK_LOCK = number("watermarks")
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_MICROSECOND = timedelta(microseconds=1)
 
 
 class StoreCursor:
@@ -51,7 +55,7 @@ class StoreCursor:
     async def write(self, value: Any) -> None:
         text = None if value is None else to_json(value, lambda: f"cursor {self._name!r}")
         write = partial(self._write, text=text, holder=self._holder)
-        await self._database.run(write, lock=_LOCK, patience=math.inf)
+        await self._database.run(write, lock=_CURSOR_LOCK, patience=math.inf)
 
     async def delete(self) -> None:
         await self.write(None)
@@ -64,6 +68,8 @@ class StoreCursor:
         """
         holder = secrets.randbits(63)
         try:
+            # This polls because a holder that dies writes nothing, so no commit could wake us. Its
+            # hold just runs out, and asking every tenth of a lease adds at most that to a failover.
             while (taken_at := await self._extend(holder, take=True)) is None:  # noqa: ASYNC110
                 await trio.sleep(self._lease / 10)
             self._holder = holder
@@ -76,7 +82,7 @@ class StoreCursor:
                 self._holder = None
             release = "UPDATE ambient_cursors SET holder = NULL WHERE name = ? AND holder = ?"
             procedure = alone(lambda tx: tx.run(release, self._name, holder))
-            self._database.submit(DatabaseRequest(procedure, None, _LOCK))
+            self._database.submit(DatabaseRequest(procedure, None, _CURSOR_LOCK))
 
     async def _keep(self, holder: int, renewed_at: float | None, block: trio.CancelScope) -> None:
         while renewed_at is not None:
@@ -86,7 +92,7 @@ class StoreCursor:
         block.cancel()
 
     async def _extend(self, holder: int, *, take: bool) -> float | None:
-        """Trio's time from before the hold began, or ``None`` if another has it."""
+        """Gives Trio's time just before we asked, or ``None`` if another holds the cursor."""
 
         def extend(tx: Transaction) -> bool:
             until = tx.now + self._lease
@@ -95,7 +101,11 @@ class StoreCursor:
             return bool(tx.all(_RENEW, until, self._name, holder))
 
         asked_at = trio.current_time()
-        return asked_at if await self._database.run(extend, lock=_LOCK, patience=math.inf) else None
+        return (
+            asked_at
+            if await self._database.run(extend, lock=_CURSOR_LOCK, patience=math.inf)
+            else None
+        )
 
     def _write(self, tx: Transaction, text: str | None, holder: int | None) -> None:
         select = "SELECT holder FROM ambient_cursors WHERE name = ?"
@@ -106,3 +116,32 @@ class StoreCursor:
         tx.run(_WRITE, self._name, text)
         if text is None:
             tx.run("DELETE FROM ambient_cursors WHERE name = ? AND holder IS NULL", self._name)
+
+
+class StoreWatermark:
+    """A ``TickWatermark`` that replicas can share, since it never moves backwards.
+
+    It waits out an outage, where an error would stop the schedule. Cancelling returns at once.
+    """
+
+    def __init__(self, database: Database, name: str) -> None:
+        self._database = database
+        self._name = name
+
+    async def read(self) -> datetime | None:
+        select = "SELECT microseconds FROM ambient_watermarks WHERE name = ?"
+        found = await self._database.read(
+            lambda tx: tx.value(select, self._name), patience=math.inf
+        )
+        return None if found is None else _EPOCH + int(found) * _MICROSECOND
+
+    async def write(self, cursor: datetime) -> None:
+        upsert = (
+            "INSERT INTO ambient_watermarks AS w (name, microseconds) VALUES (?, ?)"
+            " ON CONFLICT (name) DO UPDATE SET microseconds = excluded.microseconds"
+            " WHERE excluded.microseconds > w.microseconds"
+        )
+        row = (self._name, (cursor - _EPOCH) // _MICROSECOND)
+        await self._database.run(
+            lambda tx: tx.run(upsert, *row), lock=_WATERMARK_LOCK, patience=math.inf
+        )

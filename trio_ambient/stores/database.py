@@ -1,25 +1,27 @@
-"""The store's one thread, and how Trio tasks hand it work.
+"""The store's one thread: how Trio tasks hand it work, and how they hear of what it committed.
 
-Requests run in the order given. Those that gather during one commit share the next. While the
-database is unavailable they stay in line and are tried again, so no caller needs a retry loop.
-The line is as long as there are tasks that wait in it, since a cancelled one takes its request out.
+Requests run in the order given. Those that arrive during one commit share the next transaction,
+and so one sync of the disk. While the database is unavailable they stay in line and are tried
+again, so no caller needs a retry loop. A cancelled task takes its request out of the line, which
+is therefore no longer than the number of waiting tasks.
 """
 
 import logging
 import math
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import datetime
 from typing import Any, TypeVar
 
+import attrs
 import trio
 
 from ..errors import AmbientError
-from .batch import DatabaseRequest, alone, commit
+from ..queue.states import RunState
+from ..queue.table import Totals
 from .drivers.driver import Driver, Transaction, Unavailable
-from .notices import Notices, QueueNotice
 
 logger = logging.getLogger("trio_ambient.stores")
 
@@ -31,10 +33,124 @@ _MAX_BATCH = 256
 _MAX_BATCH_BYTES = 8 * 2**20
 _LOG_EVERY_SECONDS = 10.0
 
-# The tasks that a commit wakes come back with their next requests over a few turns of Trio's
-# scheduler: deliveries first, then endings, then a claim. Waiting for them all halves the commits.
+# After a commit, the thread lets Trio's scheduler run four times before it starts the next, since
+# the woken tasks send their next requests over that many turns: deliveries, endings, then a claim.
+# Only speed depends on this. For the no-op handler of `benchmarks/durable.py` on SQLite, 100 runs
+# take 3.4 commits with it and 5.7 without; with 4 slots, 25 and 37. PostgreSQL is much the same.
+# Waiting up to 1 ms for as many requests as the last commit had gave 5.6 and 26, and adds latency.
 _GATHER_TURNS = 4
-_GATHER_SECONDS = 0.005
+_GATHER_SECONDS = 0.005  # the longest that it waits for those turns
+
+
+Procedure = Callable[[Transaction, list[Any]], Sequence[Any]]
+"""Handles all of a batch's items that name it, and gives one result for each.
+
+It may be run again after a rollback, so it changes nothing but the database. It refuses an item by
+giving an ``AmbientError`` as its result, and all by raising one before its first write. It
+must be brief, because all other requests wait for it.
+"""
+
+
+@attrs.define(eq=False)
+class DatabaseRequest:
+    """One item for a procedure. Transactions that name the same ``lock`` exclude each other."""
+
+    procedure: Procedure
+    item: object
+    lock: int | None = None
+    writes: bool = True
+    bytes: int = 0  # of what it writes, if that may be large
+    give_up_at: float = math.inf  # on the monotonic clock; matters only during an outage
+    now: float | None = None  # from the user's clock, if the store has one
+    result: Any = None
+    done: trio.Event = attrs.Factory(trio.Event)
+
+
+def commit(driver: Driver, batch: Sequence[DatabaseRequest]) -> list[Any]:
+    """Fill in each request's result, and return the transaction's notices."""
+    groups: dict[Procedure, list[DatabaseRequest]] = {}
+    for request in batch:
+        groups.setdefault(request.procedure, []).append(request)
+    locks = {request.lock for request in batch if request.lock is not None}
+    with driver.transaction(locks, any(request.writes for request in batch), batch[-1].now) as tx:
+        for procedure, requests in groups.items():
+            try:
+                results = procedure(tx, [request.item for request in requests])
+            except AmbientError as refusal:
+                results = [refusal] * len(requests)
+            for request, result in zip(requests, results, strict=True):
+                request.result = result
+    return tx.notices
+
+
+def alone(fn: Callable[[Transaction], object]) -> Procedure:
+    """A procedure that shares its transaction with others, but not its statements."""
+    return lambda tx, items: [fn(tx)]
+
+
+@attrs.frozen
+class QueueNotice:
+    """A queue as a transaction of this process left it, and what happened in that transaction."""
+
+    topic: str
+    totals: Totals
+    now: float
+    origin: object = None
+    ended: Sequence[RunState] = ()
+    stopping: Sequence[RunState] = ()
+
+
+OnNotice = Callable[[QueueNotice | None], None]
+"""``None`` means that another process has changed the queue."""
+
+
+class Notices:
+    """Used only on Trio's thread. A broadcast is a queue's topic, or the id of a run that ended."""
+
+    def __init__(self) -> None:
+        self._listeners: dict[OnNotice, str] = {}
+        self._awaited: dict[str, set[trio.Event]] = {}
+
+    @property
+    def runs_awaited(self) -> int:
+        return len(self._awaited)
+
+    @contextmanager
+    def listening(self, topic: str, listener: OnNotice) -> Iterator[None]:
+        self._listeners[listener] = topic
+        try:
+            yield
+        finally:
+            del self._listeners[listener]
+
+    @contextmanager
+    def awaiting(self, run_id: str) -> Iterator[trio.Event]:
+        """The event is set when the run may have ended."""
+        self._awaited.setdefault(run_id, set()).add(event := trio.Event())
+        try:
+            yield event
+        finally:
+            self._awaited[run_id].remove(event)
+            if not self._awaited[run_id]:
+                del self._awaited[run_id]
+
+    def publish(self, notice: QueueNotice) -> None:
+        for listener, topic in self._listeners.items():
+            if topic == notice.topic:
+                listener(notice)
+        for run in notice.ended if self._awaited else ():
+            self._wake(run.id)
+
+    def hear(self, broadcast: str | None) -> None:
+        for listener, topic in self._listeners.items():
+            if broadcast in (topic, None):
+                listener(None)
+        for run_id in self._awaited if broadcast is None else [broadcast]:
+            self._wake(run_id)
+
+    def _wake(self, run_id: str) -> None:
+        for event in self._awaited.get(run_id, ()):
+            event.set()
 
 
 class Database:

@@ -15,17 +15,17 @@ from .text import name
 _STEP = 500
 
 _EXPIRED_RUNS = f"""
-SELECT number, id, state FROM ambient_runs INDEXED BY ambient_runs_expiry
+SELECT number, id, state FROM ambient_runs $indexed_by_ambient_runs_expiry
 WHERE queue = ? AND finished_at < ? AND state <> 'dead' ORDER BY finished_at LIMIT {_STEP}
 """
 _EXPIRED_SESSIONS = f"""
-SELECT ref, address FROM ambient_sessions INDEXED BY ambient_sessions_age
+SELECT ref, address FROM ambient_sessions $indexed_by_ambient_sessions_age
 WHERE per_trigger = {EXPIRES_BY_AGE} AND updated_at < ? ORDER BY updated_at LIMIT {_STEP}
-FOR UPDATE SKIP LOCKED
+$for_update $skip_locked
 """
 _EXPIRED_ENTRIES = f"""
-SELECT queue, scope, total FROM ambient_windows INDEXED BY ambient_windows_expiry
-WHERE expires_at < ? ORDER BY expires_at LIMIT {_STEP} FOR UPDATE SKIP LOCKED
+SELECT queue, scope, total FROM ambient_windows $indexed_by_ambient_windows_expiry
+WHERE expires_at < ? ORDER BY expires_at LIMIT {_STEP} $for_update $skip_locked
 """
 
 
@@ -42,7 +42,7 @@ async def prune_forever(client: QueueClient, retention: float) -> None:
 def prune_sessions(tx: Transaction, retention: float) -> bool:
     """Only per-trigger ones, and not while their run is kept."""
     if expired := tx.all(_EXPIRED_SESSIONS, tx.now - retention):
-        tx.run("DELETE FROM ambient_sessions WHERE ref = ANY(?)", [ref for ref, _ in expired])
+        tx.run("DELETE FROM ambient_sessions WHERE ref $in_list", [ref for ref, _ in expired])
         owners = [(name(address),) for _, address in expired]
         tx.run_each("DELETE FROM ambient_state WHERE owner = ?", owners)
     return len(expired) == _STEP
@@ -56,13 +56,13 @@ def _prune_runs(change: QueueChange, retention: float) -> bool:
     numbers = [number for number, _, _ in expired]
     change.table.forget_runs(numbers)
     for table in ("run_triggers", "failures", "approvals"):
-        tx.run(f"DELETE FROM ambient_{table} WHERE run = ANY(?)", numbers)
-    tx.run("DELETE FROM ambient_runs WHERE number = ANY(?)", numbers)
+        tx.run(f"DELETE FROM ambient_{table} WHERE run $in_list", numbers)
+    tx.run("DELETE FROM ambient_runs WHERE number $in_list", numbers)
     for _, _, state in expired:
         change.table.totals.counts[state] -= 1
     theirs = f"SELECT ref FROM ambient_sessions WHERE id = ? AND per_trigger = {EXPIRES_AFTER_RUN}"
     if found := tx.select_each(theirs, [(PER_TRIGGER_PREFIX + id,) for _, id, _ in expired]):
-        release = f"UPDATE ambient_sessions SET per_trigger = {EXPIRES_BY_AGE} WHERE ref = ANY(?)"
+        release = f"UPDATE ambient_sessions SET per_trigger = {EXPIRES_BY_AGE} WHERE ref $in_list"
         tx.run(release, [ref for (ref,) in found])
     return len(expired) == _STEP
 

@@ -20,7 +20,7 @@ INSERT INTO ambient_schedules (queue, name, {_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?
 ON CONFLICT (queue, name) DO UPDATE SET definition = excluded.definition,
     cursor_at = excluded.cursor_at, next_tick = excluded.next_tick, revision = excluded.revision
 """
-_TICKING = "FROM ambient_schedules INDEXED BY ambient_schedules_tick WHERE queue = ? AND next_tick"
+_TICKING = "FROM ambient_schedules $indexed_by_ambient_schedules_tick WHERE queue = ? AND next_tick"
 _ADVANCE = """
 UPDATE ambient_schedules SET cursor_at = ?, next_tick = ?
 WHERE queue = ? AND name = ? AND revision = ? AND cursor_at <= ?

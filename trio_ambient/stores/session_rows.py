@@ -13,9 +13,8 @@ import attrs
 from ..errors import AmbientError
 from ..events import Event, wire
 from ..queue.records import PER_TRIGGER_PREFIX
-from ..sessions.scopes import Owner, owner_of
-from ..sessions.session import Session, session_exists, session_not_found
-from .drivers.driver import Row, Transaction
+from ..sessions.session import Owner, Session, owner_of, session_exists, session_not_found
+from .drivers.driver import Row, Transaction, overwrite
 from .text import name, to_json
 
 # The values of the column `per_trigger`. A session with 0 stays until it is deleted.
@@ -26,26 +25,19 @@ _PAGE = 1000
 _THE_SESSION = "FROM ambient_sessions WHERE id = ? AND user_id = ? AND app_name = ?"
 # Locked, so that the length and the state are of one moment.
 _FIND = f"""
-SELECT id, user_id, app_name, ref, length, trigger_seq, trigger_lease {_THE_SESSION} FOR UPDATE
+SELECT id, user_id, app_name, ref, length, trigger_seq, trigger_lease {_THE_SESSION} $for_update
 """
-_LEASES = "SELECT number, lease FROM ambient_runs WHERE number = ANY(?)"
-_CREATE = """
-INSERT INTO ambient_sessions
-    (id, user_id, app_name, address, updated_at, per_trigger, trigger_seq, trigger_lease, length)
-VALUES (?, ?, ?, ?, ?::float8, ?::integer, ?::bigint, ?::bigint, ?::bigint)
-ON CONFLICT DO NOTHING RETURNING id, user_id, app_name, ref
-"""
+_LEASES = "SELECT number, lease FROM ambient_runs WHERE number $in_list"
+_SESSION_COLUMNS = (
+    *("id", "user_id", "app_name"),
+    *("address", "updated_at", "per_trigger", "trigger_seq", "trigger_lease", "length"),
+)
+_EVENT_COLUMNS = ("ref", "position", "invocation", "body")
 _EVENTS = """
 SELECT ref, position, body FROM ambient_events
-WHERE ref = ?::bigint AND position > ?::bigint AND position <= ?::bigint
+WHERE ref = ? AND position > ? AND position <= ?
 """
-_ADD_EVENT = """
-INSERT INTO ambient_events (ref, position, invocation, body) VALUES (?::bigint, ?::bigint, ?, ?)
-"""
-_SET_STATE = """
-INSERT INTO ambient_state (owner, name, entry) VALUES (?, ?, ?)
-ON CONFLICT (owner, name) DO UPDATE SET entry = excluded.entry
-"""
+_OVERWRITE_STATE = overwrite("owner, name", ["entry"])
 
 
 class Fence(NamedTuple):
@@ -115,8 +107,14 @@ def create_all(tx: Transaction, targets: Sequence[Target]) -> list[LoadedSession
         if each not in lost
     }
     # Sorted, or two replicas could each wait for a session that the other has just made.
-    inserted = tx.select_each(_CREATE, [(*names, *row) for names, row in sorted(rows.items())])
-    created = {row[:3]: row[3] for row in inserted}
+    inserted = tx.insert(
+        "ambient_sessions",
+        _SESSION_COLUMNS,
+        [(*names, *row) for names, row in sorted(rows.items())],
+        on_conflict="DO NOTHING",
+        returning="id, user_id, app_name, ref",
+    )
+    created = {row[:3]: row[3] for row in inserted()}
     results: list[LoadedSession | AmbientError] = []
     events = []
     for each in targets:
@@ -128,14 +126,14 @@ def create_all(tx: Transaction, targets: Sequence[Target]) -> list[LoadedSession
             results.append(LoadedSession(_session(each.address, states), ref, _length(each), []))
             if isinstance(each, Append):
                 events.append((ref, 1, each.invocation, each.body))
-    tx.run_each(_ADD_EVENT, events)
+    tx.insert("ambient_events", _EVENT_COLUMNS, events)
     return results
 
 
 def read_all(tx: Transaction, reads: Sequence[Read]) -> list[LoadedSession | AmbientError | None]:
     """A read with a fence also makes its run the session's holder, or gives ``session.held``."""
     lost, rows = _find(tx, reads)
-    refusals = {each: _lease_lost() for each in lost} | _take_turns(tx, reads, lost, rows)
+    refusals = {each: _lease_lost() for each in lost} | _become_holders(tx, reads, lost, rows)
     found = [each for each in reads if each.names in rows and each not in refusals]
     states = _states(tx, [each.address for each in found])
     spans = {each: _span(each, *rows[each.names][:2]) for each in found}
@@ -169,11 +167,12 @@ def append_all(tx: Transaction, appends: Sequence[Append]) -> list[AmbientError 
         each.tried_at = (ref, length + added[ref])
         events.append((*each.tried_at, each.invocation, each.body))
         state |= each.state
-    tx.run_each(_ADD_EVENT, events)
-    lengthen = "UPDATE ambient_sessions SET length = length + ?, updated_at = ? WHERE ref = ANY(?)"
+    tx.insert("ambient_events", _EVENT_COLUMNS, events)
+    lengthen = "UPDATE ambient_sessions SET length = length + ?, updated_at = ? WHERE ref $in_list"
     for count in set(added.values()):
         tx.run(lengthen, count, tx.now, [ref for ref, n in added.items() if n == count])
-    tx.run_each(_SET_STATE, [(*key, entry) for key, entry in state.items() if entry is not None])
+    entries = [(*key, entry) for key, entry in state.items() if entry is not None]
+    tx.insert("ambient_state", ("owner", "name", "entry"), entries, on_conflict=_OVERWRITE_STATE)
     removed = [key for key, entry in state.items() if entry is None]
     tx.run_each("DELETE FROM ambient_state WHERE owner = ? AND name = ?", removed)
     return results
@@ -211,10 +210,10 @@ def events_of(tx: Transaction, invocation_id: str) -> list[str]:
 
 
 def _without_lease(tx: Transaction, targets: Sequence[Target]) -> Callable[[], set[Target]]:
-    """The others keep their leases until the transaction ends."""
+    """Asks which targets have lost their lease. The rest keep theirs until the transaction ends."""
     fences = {each: each.fence[:2] for each in targets if each.fence is not None}
     numbers = [number for number, _ in fences.values()]
-    answer = tx.ask(f"{_LEASES} FOR SHARE", numbers) if numbers else list
+    answer = tx.ask(f"{_LEASES} $for_share", numbers) if numbers else list
 
     def lost() -> set[Target]:
         held = set(answer())
@@ -231,7 +230,7 @@ def _find(tx: Transaction, targets: Sequence[Target]) -> tuple[set[Target], dict
     return lost(), {row[:3]: row[3:] for row in found}
 
 
-def _take_turns(
+def _become_holders(
     tx: Transaction, reads: Sequence[Read], lost: set[Target], rows: dict[Row, Row]
 ) -> dict[Target, AmbientError]:
     takers = [each for each in reads if each.fence and each not in lost and each.names in rows]
@@ -244,7 +243,9 @@ def _take_turns(
         if (holder := holders[each.names]) == _holder(each):
             continue
         if holder in held:
-            refusals[each] = AmbientError("session.held", "another queue's run is taking its turn")
+            refusals[each] = AmbientError(
+                "session.held", "a run of another queue is using this session"
+            )
         else:
             held.add(_holder(each))
             holders[each.names] = _holder(each)

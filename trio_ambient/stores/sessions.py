@@ -1,4 +1,4 @@
-"""``store.sessions``."""
+"""``store.sessions``: the half on Trio's thread. ``session_rows`` has its SQL."""
 
 import builtins
 from collections import OrderedDict
@@ -11,11 +11,9 @@ from ..errors import AmbientError
 from ..events import Event, wire
 from ..queue.records import PER_TRIGGER_PREFIX, session_id_of
 from ..run.run import current_job
-from ..sessions.scopes import Owner, record, storable
-from ..sessions.session import Session
+from ..sessions.session import Owner, Session, record, storable
 from . import session_rows
-from .batch import DatabaseRequest, alone
-from .database import Database
+from .database import Database, DatabaseRequest, alone
 from .queue.leases import Claim
 from .retention import prune_sessions
 from .session_rows import Append, Fence, LoadedSession, Read, Target
@@ -64,7 +62,7 @@ class StoreSessions:
     async def get(self, app_name: str, user_id: str, session_id: str) -> Session | None:
         address = (app_name, user_id, session_id)
         known = self._cached.get(address) or _CachedEvents(None, [])
-        if (loaded := await self._read_in_turn(address, known)) is None:
+        if (loaded := await self._read_when_free(address, known)) is None:
             return None
         events = known.events.copy() if known.ref == loaded.ref else []
         events += await decode_all(wire.loads, loaded.page)
@@ -120,7 +118,7 @@ class StoreSessions:
         created.session.events.append(message)
         return created.session
 
-    async def _read_in_turn(self, address: Owner, known: _CachedEvents) -> LoadedSession | None:
+    async def _read_when_free(self, address: Owner, known: _CachedEvents) -> LoadedSession | None:
         # A queue orders its own runs on a session, but another queue's may be using it.
         job = current_job()
         taker = self._fence() if job is not None and job.run.session == address[2] else None
@@ -133,6 +131,8 @@ class StoreSessions:
             except AmbientError as error:
                 if error.code != "session.held":
                     raise
+            # This polls because the holder may be in any queue and any process. To wake us, every
+            # attempt's end would need a broadcast, which all runs would pay for this rare case.
             await trio.sleep(_HELD_RETRY_SECONDS)
 
     def _fence(self) -> Fence | None:

@@ -16,7 +16,7 @@ from ..run.handle import RunHandle
 from ..sessions import Session, SessionService
 from ..worker.worker import worker_name
 from . import session_rows, text
-from .cursor import StoreCursor
+from .cursor import StoreCursor, StoreWatermark
 from .database import Database
 from .drivers.driver import Driver
 from .drivers.sqlite import SqliteDriver
@@ -24,7 +24,6 @@ from .queue import inspection, operations, records
 from .queue.directory import StoreDirectory
 from .queue.queue import SharedByQueues, StoreQueue
 from .sessions import StoreSessions
-from .watermark import StoreWatermark
 
 _WEEK = 7 * 24 * 3600.0
 

@@ -1,8 +1,9 @@
 """What the store needs of a database. All of it blocks, and runs in the store's thread."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from string import Template
 from typing import Any, ClassVar, Protocol
 
 Row = tuple[Any, ...]
@@ -14,15 +15,50 @@ class Unavailable(Exception):
     """The transaction failed for a reason that may pass: a full disk, a lock, a lost server."""
 
 
-class Transaction(ABC):
-    """Takes PostgreSQL's dialect, with ``?`` for parameters and SQLite's ``INDEXED BY``.
+class Dialect(dict[str, str]):
+    """How one database spells each ``$word`` that a statement may contain.
 
-    Each driver drops what it has no use for. A list of integers goes with ``= ANY(?)``. In the
-    ``_each`` methods, a parameter that is not text needs a cast, such as ``?::bigint``.
+    - ``column $in_list`` takes one parameter, a list of integers.
+    - ``$indexed_by_<index>``, after a table's name, holds SQLite's planner to that index.
+    - ``$for_update``, ``$for_share`` and ``$skip_locked`` lock rows on PostgreSQL.
+    - ``$name``, ``$serial``, ``$number_key`` and ``$run_numbers`` are for the schema.
+    """
+
+    def __init__(self, words: Mapping[str, str], indexed_by: str) -> None:
+        super().__init__(words)
+        self._indexed_by = indexed_by
+
+    def __missing__(self, word: str) -> str:
+        if not word.startswith("indexed_by_"):
+            raise KeyError(word)
+        return self._indexed_by.format(index=word.removeprefix("indexed_by_"))
+
+    def spell(self, sql: str) -> str:
+        return Template(sql).substitute(self)
+
+
+def overwrite(key: str, columns: Iterable[str]) -> str:
+    """An ``on_conflict`` for ``insert``: a row that has the same ``key`` gets these columns."""
+    return f"({key}) DO UPDATE SET " + ", ".join(f"{each} = excluded.{each}" for each in columns)
+
+
+def insert_statement(
+    table: str, columns: Sequence[str], rows: str, on_conflict: str, returning: str
+) -> str:
+    return (
+        f"INSERT INTO {table} ({', '.join(columns)}) {rows}"
+        + (f" ON CONFLICT {on_conflict}" if on_conflict else "")
+        + (f" RETURNING {returning}" if returning else "")
+    )
+
+
+class Transaction(ABC):
+    """Takes SQL that both databases understand, with ``?`` for each parameter.
+
+    The few words that differ between them are placeholders: see ``Dialect``.
     """
 
     is_postgres: ClassVar[bool]
-    words: ClassVar[Mapping[str, str]]  # what the schema's placeholders stand for
 
     def __init__(self, began: float, now: float | None) -> None:
         self.began = began  # this process's monotonic clock, read no later than `now`
@@ -43,15 +79,22 @@ class Transaction(ABC):
 
     @abstractmethod
     def ask_each(self, sql: str, rows: Sequence[Sequence[object]]) -> Answer:
-        """What ``sql`` selects, or inserts and returns, for each row of parameters."""
+        """What ``sql`` selects for each row of parameters.
+
+        All rows have the same types as the first, and none holds ``None``.
+        """
 
     @abstractmethod
-    def run(self, sql: str, *parameters: object) -> None:
-        """Like ``all``, but need not wait for the database. An error may be raised later."""
-
-    @abstractmethod
-    def run_each(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
-        """``run`` for each row of parameters, as one statement or one pipeline."""
+    def insert(
+        self,
+        table: str,
+        columns: tuple[str, ...],
+        rows: Sequence[Sequence[object]],
+        *,
+        on_conflict: str = "",
+        returning: str = "",
+    ) -> Answer:
+        """Write many rows with few statements. The options are what follows those words in SQL."""
 
     @abstractmethod
     def ask_for_run_numbers(self, count: int) -> Callable[[int], Sequence[int]]:
@@ -59,6 +102,15 @@ class Transaction(ABC):
 
     @abstractmethod
     def _read_clock(self) -> float: ...
+
+    def run(self, sql: str, *parameters: object) -> None:
+        """Need not wait for the database, so an error may be raised later."""
+        self.ask(sql, *parameters)
+
+    def run_each(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
+        """An ``UPDATE`` or a ``DELETE`` for each row of parameters, in one round trip."""
+        for row in rows:
+            self.ask(sql, *row)
 
     def all(self, sql: str, *parameters: object) -> list[Row]:
         return self.ask(sql, *parameters)()
@@ -74,7 +126,8 @@ class Transaction(ABC):
         return None if row is None else row[0]
 
     def script(self, statements: str) -> None:
-        for statement in statements.format(**self.words).split(";\n"):
+        """Statements without parameters, each of which but the last ends its line with ``;``."""
+        for statement in statements.split(";\n"):
             self.run(statement)
 
 

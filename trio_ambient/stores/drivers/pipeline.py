@@ -45,9 +45,11 @@ class Pipeline:
         self._selector.register(self._pq.socket, selectors.EVENT_READ)
         self._prepared: dict[str, bytes] = {}
         self._unsent: list[Statement] = []
+        self.inserts: dict[
+            tuple[object, ...], str
+        ] = {}  # their SQL, which needs the columns' types
         self.announced_pid = self._pq.backend_pid
         self.server_version = self._pq.server_version
-        self.encoding = self._connection.info.parameter_status("server_encoding")
 
     def send(
         self, sql: str, parameters: Sequence[bytes | None] = (), prepare: bool = True

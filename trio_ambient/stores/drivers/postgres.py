@@ -1,9 +1,12 @@
 """PostgreSQL: one connection for transactions, and one that listens to other replicas."""
 
+import json
+import math
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from functools import lru_cache
 from typing import Any
 
 import psycopg
@@ -11,9 +14,8 @@ from psycopg.conninfo import conninfo_to_dict
 
 from ...errors import AmbientError
 from .. import schema
-from .driver import Transaction, Unavailable
+from .driver import Answer, Dialect, Row, Transaction, Unavailable, insert_statement
 from .pipeline import Pipeline
-from .postgres_sql import PostgresTransaction
 
 MIN_VERSION = 12
 SETUP_SECONDS = 5.0  # for the answer to a statement that takes no lock
@@ -51,6 +53,33 @@ _SETTINGS = {
 _APPLY_SETTINGS = "SELECT pg_backend_pid(), " + ", ".join(
     f"set_config('{name}', {value}, false)" for name, value in _SETTINGS.items()
 )
+
+_LOCK_AND_READ_CLOCK = """
+SELECT date_part('epoch', clock_timestamp())
+FROM (SELECT count(pg_advisory_xact_lock(name)) FROM unnest($1::bigint[]) AS name) AS locked
+"""
+_COLUMN_TYPES = """
+SELECT attname::text, format_type(atttypid, NULL) FROM pg_attribute WHERE attrelid = $1::regclass
+"""
+_DIALECT = Dialect(
+    {
+        "in_list": "= ANY(?)",
+        "for_update": "FOR UPDATE",
+        "for_share": "FOR SHARE",
+        "skip_locked": "SKIP LOCKED",
+        "name": 'TEXT COLLATE "C"',
+        "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
+        "number_key": "BIGINT PRIMARY KEY",
+        "run_numbers": "CREATE SEQUENCE IF NOT EXISTS ambient_run_numbers",
+    },
+    indexed_by="",  # the connection's settings leave the planner no other choice
+)
+_SQL_TYPES = {str: "text", int: "bigint", float: "float8", bool: "boolean"}
+# A group of rows travels as one JSON parameter, so one prepared statement serves any number.
+_EACH_ROW = "jsonb_array_elements($1::jsonb) AS each (item)"
+_encode = json.JSONEncoder(
+    ensure_ascii=False, allow_nan=False, check_circular=False, separators=(",", ":")
+).encode
 
 
 def _parse(url: str) -> dict[str, Any]:
@@ -214,3 +243,115 @@ class PostgresDriver:
                 # A ping, because a dead connection looks just like an idle one.
                 pipeline.ask("SELECT 1", SETUP_SECONDS)
                 pinged = time.monotonic()
+
+
+def _spell(sql: str, parameter: Callable[[int], str]) -> str:
+    """``parameter(n)`` takes the place of each ``?``, counted from 0."""
+    first, *rest = _DIALECT.spell(sql).split("?")
+    return first + "".join(parameter(index) + text for index, text in enumerate(rest))
+
+
+def _items(types: Iterable[str]) -> list[str]:
+    """The fields of one of ``_EACH_ROW``."""
+    return [f"(item->>{index})::{kind}" for index, kind in enumerate(types)]
+
+
+@lru_cache(maxsize=256)
+def _for_one(sql: str) -> str:
+    return _spell(sql, lambda index: f"${index + 1}")
+
+
+@lru_cache(maxsize=256)
+def _select_for_each(sql: str, types: tuple[type, ...]) -> str:
+    select = _spell(sql, _items(_SQL_TYPES[each] for each in types).__getitem__)
+    # OFFSET 0 stops the planner from making a join of it, which might read the whole table.
+    return f"SELECT found.* FROM {_EACH_ROW}, LATERAL ({select} OFFSET 0) AS found"
+
+
+def _as_text(value: object) -> bytes | None:
+    if value is None:
+        return None
+    return ("{" + ",".join(map(str, value)) + "}" if type(value) is list else str(value)).encode()
+
+
+def _as_json(rows: Sequence[Sequence[object]]) -> bytes:
+    try:
+        return _encode(rows).encode()
+    except ValueError:  # JSON has no infinity, but a cast takes it as text
+        finite = [[str(v) if v in (math.inf, -math.inf) else v for v in row] for row in rows]
+        return _encode(finite).encode()
+
+
+class PostgresTransaction(Transaction):
+    is_postgres = True
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        locks: Collection[int],
+        began: float,
+        now: float | None,
+        patience: float,
+    ) -> None:
+        super().__init__(began, now)
+        self._pipeline = pipeline
+        self._patience = patience
+        pipeline.send("BEGIN")
+        # All locks first and in order, so that two replicas cannot each hold what the other needs.
+        self._clock = self._send(_LOCK_AND_READ_CLOCK, [_as_text(sorted(locks))])
+
+    def ask(self, sql: str, *parameters: object) -> Answer:
+        return self._send(_for_one(sql), [*map(_as_text, parameters)])
+
+    def ask_each(self, sql: str, rows: Sequence[Sequence[object]]) -> Answer:
+        if not rows:
+            return list
+        return self._send(_select_for_each(sql, tuple(map(type, rows[0]))), [_as_json(rows)])
+
+    def insert(
+        self,
+        table: str,
+        columns: tuple[str, ...],
+        rows: Sequence[Sequence[object]],
+        *,
+        on_conflict: str = "",
+        returning: str = "",
+    ) -> Answer:
+        if not rows:
+            return list
+        key = (table, columns, on_conflict, returning)
+        if (sql := self._pipeline.inserts.get(key)) is None:
+            types: dict[str, str] = dict(self._send(_COLUMN_TYPES, [table.encode()])())
+            select = f"SELECT {', '.join(_items(types[each] for each in columns))} FROM {_EACH_ROW}"
+            sql = insert_statement(table, columns, select, on_conflict, returning)
+            self._pipeline.inserts[key] = sql
+        return self._send(sql, [_as_json(rows)])
+
+    def ask_for_run_numbers(self, count: int) -> Callable[[int], Sequence[int]]:
+        next_ones = "SELECT nextval('ambient_run_numbers') FROM generate_series(1, ?::integer)"
+        answer = self.ask(next_ones, count) if count else list
+        return lambda used: [number for (number,) in answer()[:used]]
+
+    def script(self, statements: str) -> None:
+        for statement in _DIALECT.spell(statements).split(";\n"):
+            self._pipeline.send(statement, prepare=False)
+        self._pipeline.exchange(self._patience)
+
+    def commit(self, channel: str) -> None:
+        for message in self.broadcasts:
+            self.run("SELECT pg_notify(?, ?)", channel, message)
+        self._pipeline.send("COMMIT")
+        self._pipeline.exchange(self._patience)
+
+    def _read_clock(self) -> float:
+        return float(self._clock()[0][0])
+
+    def _send(self, sql: str, parameters: Sequence[bytes | None]) -> Answer:
+        statement = self._pipeline.send(sql, parameters)
+
+        def answer() -> list[Row]:
+            if statement.rows is None:
+                self._pipeline.exchange(self._patience)
+            return statement.rows or []
+
+        return answer

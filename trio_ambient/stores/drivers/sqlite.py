@@ -1,21 +1,23 @@
-"""One file, in WAL mode, synced at every commit."""
+"""SQLite: one file, in WAL mode, synced at every commit."""
 
 import itertools
 import json
-import re
+import os
 import sqlite3
+import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from pathlib import Path
-from types import MappingProxyType
 from typing import TypeVar
 
 from ...errors import AmbientError
 from .. import schema
-from .driver import Answer, Row, Transaction, Unavailable
-from .wal_guard import WalGuard
+from .driver import Answer, Dialect, Row, Transaction, Unavailable, insert_statement
+
+if sys.platform != "win32":
+    import fcntl
 
 T = TypeVar("T")
 
@@ -27,31 +29,34 @@ _MIGRATION_WAIT_SECONDS = 600.0  # another process may be migrating a large stor
 _LOOK_EVERY_SECONDS = 0.05
 _MAX_ROWS = 32
 
+_DIALECT = Dialect(
+    {
+        "in_list": "IN (SELECT value FROM json_each(?))",
+        # A transaction here holds the only write lock, so it needs none on rows.
+        "for_update": "",
+        "for_share": "",
+        "skip_locked": "",
+        "name": "TEXT",
+        "serial": "INTEGER PRIMARY KEY AUTOINCREMENT",
+        "number_key": "INTEGER PRIMARY KEY",
+        "run_numbers": "CREATE TABLE IF NOT EXISTS ambient_run_numbers AS SELECT 0 AS last",
+    },
+    indexed_by="INDEXED BY {index}",
+)
+_spell = lru_cache(maxsize=256)(_DIALECT.spell)
+
 
 @lru_cache(maxsize=256)
-def _translate(sql: str) -> str:
-    # A transaction here holds the only write lock, so it needs none on rows.
-    sql = re.sub(r"FOR (UPDATE|SHARE)( SKIP LOCKED)?|::\w+", "", sql)
-    return sql.replace("= ANY(?)", "IN (SELECT value FROM json_each(?))")
-
-
-@lru_cache(maxsize=256)
-def _insert_for(sql: str, count: int) -> str:
-    insert, _, rest = _translate(sql).partition("VALUES")
-    values, on_conflict, action = rest.partition("ON CONFLICT")
-    return f"{insert} VALUES {', '.join([values.strip()] * count)} {on_conflict}{action}"
+def _insert(
+    table: str, columns: tuple[str, ...], count: int, on_conflict: str, returning: str
+) -> str:
+    row = f"({', '.join('?' * len(columns))})"
+    values = f"VALUES {', '.join([row] * count)}"
+    return insert_statement(table, columns, values, on_conflict, returning)
 
 
 class SqliteTransaction(Transaction):
     is_postgres = False
-    words = MappingProxyType(
-        {
-            "serial": "INTEGER PRIMARY KEY AUTOINCREMENT",
-            "name": "TEXT",
-            "number_key": "INTEGER PRIMARY KEY",
-            "run_numbers": "CREATE TABLE ambient_run_numbers AS SELECT 0 AS last",
-        }
-    )
 
     def __init__(self, connection: sqlite3.Connection, now: float | None) -> None:
         super().__init__(time.monotonic(), now)
@@ -59,27 +64,31 @@ class SqliteTransaction(Transaction):
 
     def ask(self, sql: str, *parameters: object) -> Answer:
         values = [json.dumps(each) if type(each) is list else each for each in parameters]
-        return self._connection.execute(_translate(sql), values).fetchall().copy
+        return self._connection.execute(_spell(sql), values).fetchall().copy
 
     def ask_each(self, sql: str, rows: Sequence[Sequence[object]]) -> Answer:
         execute = self._connection.cursor().execute
-        if not sql.lstrip().startswith("INSERT"):
-            return [found for row in rows for found in execute(_translate(sql), row)].copy
+        return [found for row in rows for found in execute(_spell(sql), row)].copy
+
+    def insert(
+        self,
+        table: str,
+        columns: tuple[str, ...],
+        rows: Sequence[Sequence[object]],
+        *,
+        on_conflict: str = "",
+        returning: str = "",
+    ) -> Answer:
         # Many rows to a statement, since each statement releases the GIL and waits to get it back.
         returned: list[Row] = []
         while rows:
             # Only powers of two, so that SQLite's cache of prepared statements holds them all.
             count = min(1 << (len(rows).bit_length() - 1), _MAX_ROWS)
             values = [*itertools.chain.from_iterable(rows[:count])]
-            returned += execute(_insert_for(sql, count), values)
+            sql = _insert(table, columns, count, on_conflict, returning)
+            returned += self._connection.execute(sql, values)
             rows = rows[count:]
         return returned.copy
-
-    def run(self, sql: str, *parameters: object) -> None:
-        self.ask(sql, *parameters)
-
-    def run_each(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
-        self.ask_each(sql, rows)
 
     def ask_for_run_numbers(self, count: int) -> Callable[[int], Sequence[int]]:
         def take(used: int) -> Sequence[int]:
@@ -115,7 +124,7 @@ class SqliteDriver:
                 self._path, timeout=0.01, isolation_level=None, cached_statements=256
             )
             self._check_library()
-            version = self._version()  # before anything that would write to a stranger's file
+            version = self._version()  # before any write, since it may be another program's file
             if not version and not create:
                 raise schema.not_found(self.name)
             for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
@@ -240,3 +249,45 @@ class SqliteDriver:
         return AmbientError(
             "store.foreign", f"{self.name} is not a trio_ambient store, and was left untouched"
         )
+
+
+def has_wal_reset_bug(version: tuple[int, int, int]) -> bool:
+    backported = (3, 44, 6) <= version < (3, 45) or (3, 50, 7) <= version < (3, 51)
+    return version < (3, 51, 3) and not backported
+
+
+class WalGuard:
+    """Avoids SQLite's "WAL-reset bug", which can lose committed writes.
+
+    The bug needs one connection to commit while another starts a checkpoint. SQLite checkpoints at
+    the end of a commit, just after it has given up its write lock. So on a version with the bug,
+    our writers also hold a lock of their own until the commit has returned. Where SQLite is fixed,
+    or there is no ``flock``, this does nothing.
+
+    That lock is on the log's file. SQLite takes none on that file itself, which matters: closing
+    any descriptor of a file drops all of the process's POSIX locks on it.
+    """
+
+    def __init__(self) -> None:
+        self._descriptor: int | None = None
+        self._held = False
+
+    def open(self, database_file: str) -> None:
+        if sys.platform != "win32" and has_wal_reset_bug(sqlite3.sqlite_version_info):
+            self._descriptor = os.open(f"{database_file}-wal", os.O_RDONLY)
+
+    def acquire_nowait(self) -> None:
+        """Raises ``BlockingIOError`` if another connection is writing."""
+        if self._descriptor is not None:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._held = True
+
+    def release(self) -> None:
+        if self._descriptor is not None and self._held:
+            self._held = False
+            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None

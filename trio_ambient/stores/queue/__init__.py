@@ -1,1 +1,1 @@
-"""The durable queue. Each transaction loads some rows, applies the ``runs`` rules, and saves."""
+"""The durable queue. Each transaction loads some rows, applies the queue's rules, and saves."""

@@ -7,20 +7,17 @@ import attrs
 
 from ...queue.approvals import ApprovalState
 from ...queue.states import RunState
-from ..drivers.driver import Transaction
+from ..drivers.driver import Transaction, overwrite
 from ..text import name
 
 Found = tuple[ApprovalState, str, int]
 """An approval, its queue's stored name, and its run's number."""
 
-_SAVE = """
-INSERT INTO ambient_approvals (id, run, queue, ticket, open_until, body)
-VALUES (?, ?::bigint, ?, ?::bigint, ?::float8, ?)
-ON CONFLICT (id) DO UPDATE SET open_until = excluded.open_until, body = excluded.body
-"""
+_COLUMNS = ("id", "run", "queue", "ticket", "open_until", "body")
+_OVERWRITE = overwrite("id", ["open_until", "body"])
 _OPEN = """
-SELECT body, queue, run FROM ambient_approvals INDEXED BY ambient_approvals_open
-WHERE queue = ? AND ticket > ?::bigint AND open_until > ?::float8 ORDER BY ticket LIMIT ?::bigint
+SELECT body, queue, run FROM ambient_approvals $indexed_by_ambient_approvals_open
+WHERE queue = ? AND ticket > ? AND open_until > ? ORDER BY ticket LIMIT ?
 """
 
 
@@ -50,7 +47,7 @@ class ApprovalRows:
             for each in approvals
             if (body := json.dumps(attrs.asdict(each))) not in self._stored
         ]
-        self._tx.run_each(_SAVE, changed)
+        self._tx.insert("ambient_approvals", _COLUMNS, changed, on_conflict=_OVERWRITE)
 
 
 def find(tx: Transaction, approval_id: str) -> Found | None:

@@ -39,16 +39,15 @@ from ...run.handle import QueueDirectory, RunHandle
 from ...sources.delivery import Commit
 from ...usage import Usage
 from ...worker.job import Job
-from ..batch import DatabaseRequest
+from ..database import DatabaseRequest, QueueNotice
 from ..drivers.driver import Transaction
-from ..notices import QueueNotice
 from ..retention import prune_forever
 from . import operations
 from .changes import Operation
 from .client import QueueClient
-from .decoding import decode_triggers, error_in
 from .isolation import Isolation
 from .leases import Claim, Leases
+from .rows import decode_triggers, error_in
 from .table import SqlTable
 from .watcher import QueueWatcher
 

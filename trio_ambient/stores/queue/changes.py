@@ -14,8 +14,8 @@ from ...queue.flow import Flow
 from ...queue.scheduler import Scheduler
 from ...queue.states import INCOMING, RESUMED, RunState
 from ...queue.table import Totals
+from ..database import QueueNotice
 from ..drivers.driver import Transaction
-from ..notices import QueueNotice
 from .rows import QueueName, ask_for_bodies
 from .table import SqlTable
 

@@ -9,8 +9,7 @@ from ...queue.admission import PendingLimits
 from ...queue.flow import Flow
 from ...queue.interface import Due, Sender, too_many_bytes
 from ...queue.states import RunState
-from ..batch import DatabaseRequest
-from ..database import PATIENCE_SECONDS, Database
+from ..database import PATIENCE_SECONDS, Database, DatabaseRequest
 from . import operations
 from .changes import Operation, QueueProcedure
 from .rows import QueueName, body_of

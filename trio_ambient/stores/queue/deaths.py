@@ -6,13 +6,13 @@ from ...queue.states import RunState
 from .changes import QueueChange
 
 RUNNING_ROWS = (
-    "FROM ambient_runs INDEXED BY ambient_runs_state WHERE queue = ? AND state = 'running'"
+    "FROM ambient_runs $indexed_by_ambient_runs_state WHERE queue = ? AND state = 'running'"
 )
 _DEATHS_KEPT_SECONDS = 7 * 86_400
 
 
 def is_to_blame(change: QueueChange, run: RunState) -> bool:
-    """It is, if it had the worker to itself and nothing else seems to be killing workers."""
+    """Only if no other run was on its worker, and no busy worker died at about the same time."""
     queues = [name for (name,) in change.tx.all("SELECT name FROM ambient_queues")]
     return _was_alone(change, run, queues) and not _busy_worker_died(change, run, queues)
 
@@ -20,7 +20,8 @@ def is_to_blame(change: QueueChange, run: RunState) -> bool:
 def _was_alone(change: QueueChange, run: RunState, queues: list[str]) -> bool:
     """Whether its worker held nothing else, in any queue.
 
-    The first of a worker's runs to be taken back leaves a note, for the last would look alone.
+    A dead worker's runs are taken back one by one, so the last would seem to have been alone.
+    The first therefore records the worker in ``ambient_deaths``.
     """
     tx = change.tx
     if run.worker is None:
@@ -45,7 +46,7 @@ def _busy_worker_died(change: QueueChange, run: RunState, queues: list[str]) -> 
     tx, since = change.tx, run.started_at
     if tx.value("SELECT count(*) FROM ambient_deaths WHERE found_at > ?", since):
         return True
-    # One whose runs have not been taken back yet has left no note.
+    # A dead worker is not in that table until one of its runs has been taken back.
     lapsed = f"SELECT worker {RUNNING_ROWS} AND lease_until > ? AND lease_until < ?"
     workers = Counter(row for queue in queues for row in tx.all(lapsed, queue, since, change.now))
     return any(runs > 1 for runs in workers.values())

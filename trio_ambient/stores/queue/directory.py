@@ -13,8 +13,7 @@ from ...queue.records import RunPage, RunRecord, Search, not_found
 from ...queue.states import FINAL
 from ...run.approval import Approval, ApprovalDirectory, as_approval
 from ...run.handle import RunHandle
-from ..batch import DatabaseRequest
-from ..database import PATIENCE_SECONDS, Database
+from ..database import PATIENCE_SECONDS, Database, DatabaseRequest
 from ..drivers.driver import Transaction
 from ..text import readable
 from . import approvals, inspection, operations, records

@@ -1,4 +1,4 @@
-"""Searches and summaries for people. None costs more as the store grows."""
+"""Searches and summaries for the console and the command. None slows as the store grows."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,36 +13,35 @@ _MAX_CANDIDATES = 500
 
 # Each of these queries gives the numbers of runs below a given number, newest first.
 _IN_STATE = """
-SELECT number FROM ambient_runs INDEXED BY ambient_runs_state
-WHERE queue = ? AND state = ? AND number + 0 < ?::bigint ORDER BY number + 0 DESC LIMIT ?::bigint
+SELECT number FROM ambient_runs $indexed_by_ambient_runs_state
+WHERE queue = ? AND state = ? AND number + 0 < ? ORDER BY number + 0 DESC LIMIT ?
 """
 _OF_KEY = """
-SELECT number FROM ambient_runs INDEXED BY ambient_runs_of_key
-WHERE key_name >= '' AND (queue || '"' || key_name) = ? AND -number > ?::bigint
-ORDER BY -number LIMIT ?::bigint
+SELECT number FROM ambient_runs $indexed_by_ambient_runs_of_key
+WHERE key_name >= '' AND (queue || '"' || key_name) = ? AND -number > ?
+ORDER BY -number LIMIT ?
 """
 _OF_TENANT = """
-SELECT number FROM ambient_runs INDEXED BY ambient_runs_of_tenant
-WHERE tenant_name <> '' AND (queue || '"' || tenant_name) = ? AND -number > ?::bigint
-ORDER BY -number LIMIT ?::bigint
+SELECT number FROM ambient_runs $indexed_by_ambient_runs_of_tenant
+WHERE tenant_name <> '' AND (queue || '"' || tenant_name) = ? AND -number > ?
+ORDER BY -number LIMIT ?
 """
 _OF_SOURCE = """
 SELECT -negated FROM (
-    SELECT DISTINCT -run AS negated FROM ambient_run_triggers INDEXED BY ambient_run_triggers_source
-    WHERE (queue || '"' || source) = ? AND -run > ?::bigint ORDER BY -run LIMIT ?::bigint
+    SELECT DISTINCT -run AS negated
+    FROM ambient_run_triggers $indexed_by_ambient_run_triggers_source
+    WHERE (queue || '"' || source) = ? AND -run > ? ORDER BY -run LIMIT ?
 ) AS newest
 """
 _OF_TRIGGER = """
-SELECT run, queue FROM ambient_run_triggers INDEXED BY ambient_run_triggers_id WHERE id = ?
+SELECT run, queue FROM ambient_run_triggers $indexed_by_ambient_run_triggers_id WHERE id = ?
 """
-_LABELS = "SELECT number, state, key_name, tenant_name FROM ambient_runs WHERE number = ANY(?)"
+_LABELS = "SELECT number, state, key_name, tenant_name FROM ambient_runs WHERE number $in_list"
 # Here and below, `|| ''` and `+ 0` change no value. They stop the planner from using an index on
 # that column, so that only the intended index can serve the query.
-_HAS_SOURCE = (
-    "SELECT run FROM ambient_run_triggers WHERE run = ?::bigint AND source || '' = ? LIMIT 1"
-)
+_HAS_SOURCE = "SELECT run FROM ambient_run_triggers WHERE run = ? AND source || '' = ? LIMIT 1"
 _FINISHED = f"""
-SELECT finished_at FROM ambient_runs INDEXED BY ambient_runs_expiry
+SELECT finished_at FROM ambient_runs $indexed_by_ambient_runs_expiry
 WHERE queue = ? AND finished_at >= ? AND state <> 'dead'
 ORDER BY finished_at DESC LIMIT {MAX_COUNTED}
 """

@@ -11,11 +11,11 @@ from ...queue.states import FINAL, OPEN, RUNNING, FailedAttempt, RunState
 from ..drivers.driver import Transaction
 from ..text import name, readable
 from . import rows
-from .decoding import decode_triggers
+from .rows import decode_triggers
 from .table import SqlTable
 
 _NO_FLOW = Flow()
-_BY_NUMBER = "SELECT number, queue, id, state FROM ambient_runs WHERE number = ?::bigint"
+_BY_NUMBER = "SELECT number, queue, id, state FROM ambient_runs WHERE number = ?"
 _BY_ID = "SELECT number, queue, id, state FROM ambient_runs WHERE id = ?"
 _BY_FORMER_ID = "SELECT former_run, run FROM ambient_run_triggers WHERE former_run = ?"
 
@@ -57,10 +57,10 @@ def locate(tx: Transaction, runs: Sequence[int | str]) -> list[Located | None]:
 
 def read(tx: Transaction, numbers: Sequence[int]) -> UndecodedRuns:
     """Those of these runs that exist, in this order."""
-    select = f"SELECT {rows.COLUMNS}, queue, result FROM ambient_runs WHERE number = ANY(?)"
+    select = f"SELECT {rows.COLUMNS}, queue, result FROM ambient_runs WHERE number $in_list"
     found = {row[0]: row for row in tx.all(select, list(numbers))}
     runs = {number: rows.run_of(found[number]) for number in numbers if number in found}
-    select = "SELECT seq, run, failure FROM ambient_failures WHERE run = ANY(?)"
+    select = "SELECT seq, run, failure FROM ambient_failures WHERE run $in_list"
     for _, number, failure in sorted(tx.all(select, list(runs))):
         runs[number].failures += (FailedAttempt(*json.loads(failure)),)
     waiting: dict[str, list[int]] = {}
@@ -91,7 +91,7 @@ def dead_letters(tx: Transaction, queue: str | None) -> list[int]:
 def statistics(tx: Transaction, queue: str) -> QueueStatistics:
     totals = rows.totals_of(tx.value("SELECT totals FROM ambient_queues WHERE name = ?", queue))
     places = [(queue, state) for state in OPEN if totals.counts[state]]
-    select = "SELECT accepted_at FROM ambient_runs WHERE number = ANY(?)"
+    select = "SELECT accepted_at FROM ambient_runs WHERE number $in_list"
     oldest = tx.value(select, rows.numbers_in_state(tx, places, 1)) if places else None
     return queue_statistics(totals, None if oldest is None else tx.now - oldest)
 

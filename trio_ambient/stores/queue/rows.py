@@ -1,16 +1,18 @@
-"""Runs and triggers as rows."""
+"""Runs and their triggers as rows: writing them, reading them, and knowing a repeated id."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from operator import attrgetter
 
 import attrs
+import trio
 
+from ...errors import AmbientError, describe_error
 from ...events import TriggerEvent
 from ...queue.states import RunState
 from ...queue.table import Totals
-from ..drivers.driver import Row, Transaction
+from ..drivers.driver import Row, Transaction, overwrite
 from ..text import name, number, to_json
 
 
@@ -27,25 +29,11 @@ class QueueName:
         object.__setattr__(self, "topic", str(self.lock))
 
 
-# The columns that are fields of `RunState` under the same name, with their types.
-_FIELDS = {
-    "number": "bigint",
-    "id": "text",
-    "state": "text",
-    "position": "bigint",
-    "rank": "float8",
-    "ticket": "bigint",
-    "not_before": "float8",
-    "attempts": "integer",
-    "bytes": "bigint",
-    "rerun_failed": "boolean",
-    "worker": "text",
-    "lease": "bigint",
-    "lease_until": "float8",
-    "accepted_at": "float8",
-    "started_at": "float8",
-    "finished_at": "float8",
-}
+# The columns that are fields of `RunState` under the same name.
+_FIELDS = (
+    *("number", "id", "state", "position", "rank", "ticket", "not_before", "attempts", "bytes"),
+    *("rerun_failed", "worker", "lease", "lease_until", "accepted_at", "started_at", "finished_at"),
+)
 _IN_OTHER_PLACES = {"result", "triggers", "failures", "joined"}
 _DETAILS = {
     field.name: field.default
@@ -60,7 +48,7 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 snapshot_of = attrgetter(*_FIELDS, *_DETAILS)
 COLUMNS = ", ".join([*_FIELDS, "details"])
 POSITION, RANK, TICKET, NOT_BEFORE = map(
-    list(_FIELDS).index, ("position", "rank", "ticket", "not_before")
+    _FIELDS.index, ("position", "rank", "ticket", "not_before")
 )
 
 _TEXTS = ["details", "key_name", "session_name", "tenant_name"]
@@ -68,20 +56,20 @@ _CHANGING = [
     *(column for column in _FIELDS if column not in ("number", "id", "accepted_at")),
     *_TEXTS,
 ]
-_SET_CHANGING = ", ".join(f"{column} = excluded.{column}" for column in _CHANGING)
-SAVE_RUN = f"""
-INSERT INTO ambient_runs AS run ({", ".join([*_FIELDS, *_TEXTS])}, queue, result)
-VALUES ({", ".join(f"?::{kind}" for kind in _FIELDS.values())}, ?, ?, ?, ?, ?, ?)
-ON CONFLICT (number) DO UPDATE SET {_SET_CHANGING}, result = coalesce(excluded.result, run.result)
-"""
-SAVE_TRIGGER = """
-INSERT INTO ambient_run_triggers (run, position, queue, source, id, remembered, body)
-VALUES (?::bigint, ?::integer, ?, ?, ?, true, ?)
-"""
+_SAVED_COLUMNS = (*_FIELDS, *_TEXTS, "queue", "result")
+# A result is not loaded with its run, so saving a run without one must keep the stored one.
+_OVERWRITE_RUN = (
+    overwrite("number", _CHANGING) + ", result = coalesce(excluded.result, ambient_runs.result)"
+)
 
 
-def row_of(run: RunState, queue: str) -> Row:
-    """The parameters of ``SAVE_RUN``."""
+def save_runs(tx: Transaction, queue: str, runs: Iterable[RunState]) -> None:
+    """New and changed ones alike."""
+    rows = [_row_of(run, queue) for run in runs]
+    tx.insert("ambient_runs", _SAVED_COLUMNS, rows, on_conflict=_OVERWRITE_RUN)
+
+
+def _row_of(run: RunState, queue: str) -> Row:
     if (values := _details_of(run)) == _DEFAULT_DETAILS:
         return (*_fields_of(run), None, None, None, "", queue, run.result)
     details = {
@@ -141,7 +129,7 @@ def trigger_of(body: str) -> TriggerEvent:
 def ask_for_bodies(tx: Transaction, runs: Iterable[RunState]) -> Callable[[], dict[int, list[str]]]:
     """Still as text: parsing may be slow, and others wait for the transaction."""
     numbers = [run.number for run in runs]
-    select = "SELECT run, position, body FROM ambient_run_triggers WHERE run = ANY(?)"
+    select = "SELECT run, position, body FROM ambient_run_triggers WHERE run $in_list"
     answer = tx.ask(select, numbers) if numbers else list
 
     def by_run() -> dict[int, list[str]]:
@@ -174,8 +162,126 @@ def text_of(totals: Totals) -> str:
 def numbers_in_state(tx: Transaction, places: Sequence[tuple[str, str]], limit: int) -> list[int]:
     """The oldest ``limit`` runs that are in any of these queues and states."""
     select = (
-        "SELECT number FROM ambient_runs INDEXED BY ambient_runs_state"
-        " WHERE queue = ? AND state = ? ORDER BY number + 0 LIMIT ?::bigint"
+        "SELECT number FROM ambient_runs $indexed_by_ambient_runs_state"
+        " WHERE queue = ? AND state = ? ORDER BY number + 0 LIMIT ?"
     )
     found = tx.select_each(select, [(*place, limit) for place in places])
     return sorted(number for (number,) in found)[:limit]
+
+
+_BYTES_PER_CHECKPOINT = 256 * 1024
+UNREADABLE = "unreadable"
+
+
+async def decode_triggers(runs: Sequence[RunState], bodies: Mapping[int, Sequence[str]]) -> None:
+    """Fill in each run's ``triggers``, letting other tasks run between large ones.
+
+    This happens on Trio's thread, because all other requests wait for a transaction.
+    """
+    size = 0
+    for run in runs:
+        triggers = []
+        for body in bodies[run.number]:
+            if size > _BYTES_PER_CHECKPOINT:
+                size = 0
+                await trio.lowlevel.checkpoint()
+            size += len(body) + 1000
+            triggers.append(_decode(body))
+        run.triggers = tuple(triggers)
+
+
+def error_in(run: RunState) -> AmbientError | None:
+    for trigger in run.triggers:
+        if type(trigger) is _Unreadable:
+            return AmbientError(
+                "store.unreadable", f"its trigger cannot be read: {trigger.payload}"
+            )
+    return None
+
+
+class _Unreadable(TriggerEvent):
+    """Stands in for a body that cannot be parsed, so that only its own run fails."""
+
+
+def _decode(body: str) -> TriggerEvent:
+    try:
+        return trigger_of(body)
+    except (ValueError, RecursionError, KeyError, TypeError) as error:
+        return _Unreadable(UNREADABLE, describe_error(error))
+
+
+Identity = tuple[str, str]  # the stored names of a trigger's id and its source
+
+_ORIGINAL = """
+SELECT id, source, (SELECT id FROM ambient_runs WHERE number = run)
+FROM ambient_run_triggers $indexed_by_ambient_run_triggers_id
+WHERE id = ? AND source = ? AND queue = ? AND remembered
+"""
+_TRIGGER_COLUMNS = ("run", "position", "queue", "source", "id", "remembered", "body")
+_MOVE = "UPDATE ambient_run_triggers SET run = ?, position = ?, former_run = ? WHERE run = ?"
+_SET_REMEMBERED = "UPDATE ambient_run_triggers SET remembered = ? WHERE run = ?"
+
+
+class TriggerRows:
+    """One transaction's view of a queue's triggers: which ids are known, and which run has each."""
+
+    def __init__(self, tx: Transaction, queue: str) -> None:
+        self._tx = tx
+        self._queue = queue
+        self._offered: dict[RunState, tuple[Identity, str]] = {}  # new runs, with their bodies
+        self._originals: dict[Identity, str | None] = {}
+        self._added: list[tuple[RunState, int, Identity, str]] = []
+        self._moved: list[tuple[RunState, int, RunState]] = []
+
+    def offer(self, runs: Iterable[tuple[RunState, str]]) -> Callable[[], None]:
+        """Name the new runs that may be taken in. Call the result before asking about them."""
+        for run, body in runs:
+            trigger = run.triggers[0]
+            self._offered[run] = ((name(str(trigger.id)), name(trigger.source)), body)
+        return self._look_up({identity for identity, _ in self._offered.values()})
+
+    def original_of(self, run: RunState) -> str | None:
+        return self._originals[self._offered[run][0]]
+
+    def add(self, run: RunState, position: int, new: RunState) -> None:
+        """Give ``run`` the trigger of ``new``, which is itself or has joined it."""
+        if new in self._offered:
+            identity, body = self._offered[new]
+            self._originals[identity] = run.id
+            self._added.append((run, position, identity, body))
+        else:
+            self._moved.append((run, position, new))
+
+    def forget(self, run: RunState) -> None:
+        self._tx.run(_SET_REMEMBERED, False, run.number)
+        self._originals = {key: None if id == run.id else id for key, id in self._originals.items()}
+
+    def recall(self, run: RunState) -> bool:
+        select = "SELECT id, source FROM ambient_run_triggers WHERE run = ?"
+        self._look_up(identities := set(self._tx.all(select, run.number)))()
+        if any(self._originals[identity] not in (None, run.id) for identity in identities):
+            return False
+        self._tx.run(_SET_REMEMBERED, True, run.number)
+        self._originals.update(dict.fromkeys(identities, run.id))
+        return True
+
+    def save(self) -> None:
+        """Once the new runs have their numbers."""
+        added = [
+            (run.number, position, self._queue, source, id, True, body)
+            for run, position, (id, source), body in self._added
+        ]
+        self._tx.insert("ambient_run_triggers", _TRIGGER_COLUMNS, added)
+        if self._moved:
+            moves = [
+                (run.number, position, old.id, old.number) for run, position, old in self._moved
+            ]
+            self._tx.run_each(_MOVE, moves)
+            emptied = [old.number for _, _, old in self._moved]
+            self._tx.run("DELETE FROM ambient_runs WHERE number $in_list", emptied)
+
+    def _look_up(self, identities: set[Identity]) -> Callable[[], None]:
+        wanted = identities - self._originals.keys()
+        self._originals.update(dict.fromkeys(wanted))
+        answer = self._tx.ask_each(_ORIGINAL, [(*identity, self._queue) for identity in wanted])
+        return lambda: self._originals.update({(id, source): run for id, source, run in answer()})

@@ -20,34 +20,33 @@ from ..text import name
 from . import rows
 from .approvals import ApprovalRows
 from .paging import START, PagedIndex, SortKey
-from .rows import COLUMNS, NOT_BEFORE, POSITION, RANK, TICKET
+from .rows import COLUMNS, NOT_BEFORE, POSITION, RANK, TICKET, TriggerRows
 from .tenants import TenantRows, WindowRows
-from .triggers import TriggerRows
 
 Entries = list[tuple[float, int, RunState]]
 
-_BY_NUMBER = f"SELECT {COLUMNS} FROM ambient_runs WHERE number = ANY(?)"
+_BY_NUMBER = f"SELECT {COLUMNS} FROM ambient_runs WHERE number $in_list"
 _READY = f"""
-SELECT {COLUMNS} FROM ambient_runs INDEXED BY ambient_runs_ready
-WHERE queue = ? AND tenant_name = ? AND state = 'ready' AND (rank, ticket) > (?::float8, ?::bigint)
-ORDER BY rank, ticket LIMIT ?::integer
+SELECT {COLUMNS} FROM ambient_runs $indexed_by_ambient_runs_ready
+WHERE queue = ? AND tenant_name = ? AND state = 'ready' AND (rank, ticket) > (?, ?)
+ORDER BY rank, ticket LIMIT ?
 """
 _TIMERS = f"""
-SELECT {COLUMNS} FROM ambient_runs INDEXED BY ambient_runs_timer
+SELECT {COLUMNS} FROM ambient_runs $indexed_by_ambient_runs_timer
 WHERE queue = ? AND (state = 'delayed' OR state = 'sleeping' OR state = 'suspended')
     AND (not_before, ticket) > (?, ?)
 ORDER BY not_before, ticket LIMIT ?
 """
 _RESUMED = f"""
-SELECT {COLUMNS} FROM ambient_runs INDEXED BY ambient_runs_state
+SELECT {COLUMNS} FROM ambient_runs $indexed_by_ambient_runs_state
 WHERE queue = ? AND state = 'resumed' AND number + 0 > ? ORDER BY number + 0 LIMIT ?
 """
 # A line is read from its front (+1) or from its back (-1).
 _LINE = {
     (kind, direction): f"""
-    SELECT {COLUMNS} FROM ambient_runs INDEXED BY ambient_runs_{kind}
-    WHERE queue = ? AND {kind}_name = ? AND position {beyond} ?::bigint
-    ORDER BY position {order} LIMIT ?::integer
+    SELECT {COLUMNS} FROM ambient_runs $indexed_by_ambient_runs_{kind}
+    WHERE queue = ? AND {kind}_name = ? AND position {beyond} ?
+    ORDER BY position {order} LIMIT ?
     """
     for kind in ("key", "session")
     for direction, beyond, order in ((1, ">", ""), (-1, "<", "DESC"))
@@ -150,12 +149,10 @@ class SqlTable:
             for run, before in self._loaded.values()
             if rows.snapshot_of(run) != before and run.joined is None
         ]
-        tx.run_each(
-            rows.SAVE_RUN, [rows.row_of(run, self._queue) for run in (*changed, *self._new)]
-        )
+        rows.save_runs(tx, self._queue, (*changed, *self._new))
         self.triggers.save()
         failures = [(run.number, json.dumps(failure)) for run, failure in self._failures]
-        tx.run_each("INSERT INTO ambient_failures (run, failure) VALUES (?::bigint, ?)", failures)
+        tx.insert("ambient_failures", ("run", "failure"), failures)
         self._approvals.save()
         self._tenants.save()
         self._windows.save()

@@ -6,26 +6,22 @@ from functools import partial
 from operator import attrgetter
 
 from ...queue.table import Entry, Tenant
-from ..drivers.driver import Row, Transaction
+from ..drivers.driver import Row, Transaction, overwrite
 from ..text import name
 from .paging import PagedWindow, SortKey
 from .rows import tenant_name
 
-_COLUMNS = "full_name, backlog, ready, running, turn, throttled_until, ticket"
-_values_of = attrgetter(*_COLUMNS.split(", ")[1:])
-_SAVE = f"""
-INSERT INTO ambient_tenants (queue, name, {_COLUMNS})
-VALUES (?, ?, ?, ?::bigint, ?::bigint, ?::bigint, ?::bigint, ?::float8, ?::bigint)
-ON CONFLICT (queue, name) DO UPDATE SET backlog = excluded.backlog, ready = excluded.ready,
-    running = excluded.running, turn = excluded.turn,
-    throttled_until = excluded.throttled_until, ticket = excluded.ticket
-"""
+_FIELDS = ("backlog", "ready", "running", "turn", "throttled_until", "ticket")
+_values_of = attrgetter(*_FIELDS)
+_COLUMNS = ", ".join(["full_name", *_FIELDS])
+_SAVED_COLUMNS = ("queue", "name", "full_name", *_FIELDS)
+_OVERWRITE = overwrite("queue, name", _FIELDS)
 _NEXT_IN_TURN = f"""
-SELECT {_COLUMNS} FROM ambient_tenants INDEXED BY ambient_tenants_turn
+SELECT {_COLUMNS} FROM ambient_tenants $indexed_by_ambient_tenants_turn
 WHERE queue = ? AND turn > ? ORDER BY turn LIMIT ?
 """
 _NEXT_THROTTLED = f"""
-SELECT {_COLUMNS} FROM ambient_tenants INDEXED BY ambient_tenants_throttled
+SELECT {_COLUMNS} FROM ambient_tenants $indexed_by_ambient_tenants_throttled
 WHERE queue = ? AND throttled_until IS NOT NULL AND (throttled_until, ticket) > (?, ?)
 ORDER BY throttled_until, ticket LIMIT ?
 """
@@ -33,13 +29,10 @@ ORDER BY throttled_until, ticket LIMIT ?
 _WINDOW = "FROM ambient_windows WHERE queue = ? AND scope = ?"
 _LAST_TOTAL = f"SELECT scope, total {_WINDOW} ORDER BY total DESC LIMIT 1"
 _ENTRIES_ABOVE = f"""
-SELECT scope, total, amount, added_at, expires_at {_WINDOW} AND total > ?::bigint
-ORDER BY total LIMIT ?::integer
+SELECT scope, total, amount, added_at, expires_at {_WINDOW} AND total > ?
+ORDER BY total LIMIT ?
 """
-_ADD_ENTRY = """
-INSERT INTO ambient_windows (queue, scope, total, amount, added_at, expires_at)
-VALUES (?, ?, ?::bigint, ?::bigint, ?::float8, ?::float8)
-"""
+_ENTRY_COLUMNS = ("queue", "scope", "total", "amount", "added_at", "expires_at")
 
 
 class TenantRows:
@@ -77,7 +70,7 @@ class TenantRows:
                 idle += [(self._queue, tenant_name(text))] if text in self._stored else []
             elif (values := _values_of(tenant)) != self._stored.get(text):
                 changed.append((self._queue, tenant_name(text), json.dumps(text), *values))
-        self._tx.run_each(_SAVE, changed)
+        self._tx.insert("ambient_tenants", _SAVED_COLUMNS, changed, on_conflict=_OVERWRITE)
         self._tx.run_each("DELETE FROM ambient_tenants WHERE queue = ? AND name = ?", idle)
 
     def _adopt(self, row: Row) -> Tenant:
@@ -116,7 +109,7 @@ class WindowRows:
             for stored, window in self._windows.items()
             for entry in window.entries
         ]
-        self._tx.run_each(_ADD_ENTRY, added)
+        self._tx.insert("ambient_windows", _ENTRY_COLUMNS, added)
 
     def _open(self, names: list[str]) -> None:
         totals: dict[str, int] = dict(

@@ -9,12 +9,12 @@ import trio
 from ...queue.classifier import Classifier
 from ...queue.states import INCOMING, RunState
 from ...queue.table import Totals
+from ..database import QueueNotice
 from ..drivers.driver import Transaction
-from ..notices import QueueNotice
 from . import operations, rows
 from .changes import Operation
 from .client import QueueClient
-from .decoding import decode_triggers
+from .rows import decode_triggers
 
 _CLASSIFIED_AT_ONCE = 128
 _CLASSIFIED_BYTES = 32 * 2**20
@@ -112,7 +112,7 @@ class QueueWatcher:
         numbers = rows.numbers_in_state(
             tx, [(self._client.queue.stored, INCOMING)], _CLASSIFIED_AT_ONCE
         )
-        found = tx.all(f"SELECT {rows.COLUMNS} FROM ambient_runs WHERE number = ANY(?)", numbers)
+        found = tx.all(f"SELECT {rows.COLUMNS} FROM ambient_runs WHERE number $in_list", numbers)
         runs, size = [], 0
         for run in map(rows.run_of, sorted(found)):
             if size < _CLASSIFIED_BYTES:

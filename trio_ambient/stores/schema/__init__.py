@@ -1,10 +1,12 @@
-"""The tables. A released migration is never edited: add another."""
+"""The store's tables, and how an older store gets them. A released upgrade keeps its effect."""
 
 from ...errors import AmbientError
 from ..drivers.driver import Transaction
-from . import upgrade_from_1, version_1, version_2
+from . import upgrade_from_1, upgrade_from_2
+from .tables import TABLES
 
-VERSION = 2
+VERSION = 3
+_UPGRADES = {1: upgrade_from_1.upgrade, 2: upgrade_from_2.upgrade}
 
 
 def check_version(version: int, store: str) -> None:
@@ -21,14 +23,9 @@ def migrate(tx: Transaction, version: int) -> None:
 
     Version 0 is an empty database.
     """
-    if version < 1:
-        tx.script(version_1.TABLES)
-    if version < 2:
-        tx.script(version_2.TABLES)
-        if version == 1:
-            upgrade_from_1.move_rows(tx)
-        else:
-            tx.script("DROP TABLE ambient_triggers;\nDROP TABLE ambient_starts")
+    for older in range(version or VERSION, VERSION):
+        _UPGRADES[older](tx)
+    tx.script(TABLES)
 
 
 def not_found(store: str) -> AmbientError:

@@ -1,6 +1,7 @@
-"""Moves version 1's triggers into version 2's runs.
+"""From version 1 to 2: triggers move into runs. Sessions and watermarks keep their tables.
 
-It calls nothing of the queue's present code, which may change while this must not.
+It has its own copy of version 2's tables, and calls none of the queue's code, because those change
+with each release and this must not.
 """
 
 import hashlib
@@ -12,21 +13,106 @@ from typing import Any
 
 from ..drivers.driver import Row, Transaction
 
+_VERSION_2_TABLES = """
+CREATE TABLE ambient_queues (
+    name $name PRIMARY KEY, totals TEXT NOT NULL
+);
+
+CREATE TABLE ambient_runs (
+    number $number_key, id $name NOT NULL, queue $name NOT NULL, state $name NOT NULL,
+    key_name $name, session_name $name, tenant_name $name NOT NULL, position BIGINT,
+    rank DOUBLE PRECISION, ticket BIGINT, not_before DOUBLE PRECISION, attempts INTEGER NOT NULL,
+    bytes BIGINT NOT NULL, rerun_failed BOOLEAN NOT NULL, worker TEXT, lease BIGINT,
+    lease_until DOUBLE PRECISION, accepted_at DOUBLE PRECISION NOT NULL,
+    started_at DOUBLE PRECISION, finished_at DOUBLE PRECISION, details TEXT, result TEXT
+);
+CREATE INDEX ambient_runs_id ON ambient_runs (id);
+CREATE INDEX ambient_runs_state ON ambient_runs (queue, state, (number + 0));
+CREATE INDEX ambient_runs_ready ON ambient_runs (queue, tenant_name, rank, ticket)
+    WHERE state = 'ready';
+CREATE INDEX ambient_runs_timer ON ambient_runs (queue, not_before, ticket)
+    WHERE state = 'delayed' OR state = 'sleeping' OR state = 'suspended';
+CREATE INDEX ambient_runs_key ON ambient_runs (queue, key_name, position)
+    WHERE position IS NOT NULL AND key_name IS NOT NULL;
+CREATE INDEX ambient_runs_session ON ambient_runs (queue, session_name, position)
+    WHERE position IS NOT NULL AND session_name IS NOT NULL;
+CREATE INDEX ambient_runs_expiry ON ambient_runs (queue, finished_at)
+    WHERE finished_at IS NOT NULL AND state <> 'dead';
+CREATE INDEX ambient_runs_of_key ON ambient_runs ((queue || '"' || key_name), (-number))
+    WHERE key_name >= '';
+CREATE INDEX ambient_runs_of_tenant ON ambient_runs ((queue || '"' || tenant_name), (-number))
+    WHERE tenant_name <> '';
+
+CREATE TABLE ambient_run_triggers (
+    run BIGINT NOT NULL, position INTEGER NOT NULL, queue $name NOT NULL, source $name NOT NULL,
+    id $name NOT NULL, remembered BOOLEAN NOT NULL, former_run $name, body TEXT NOT NULL,
+    PRIMARY KEY (run, position)
+);
+CREATE INDEX ambient_run_triggers_id ON ambient_run_triggers (id, source, queue);
+CREATE INDEX ambient_run_triggers_source
+    ON ambient_run_triggers ((queue || '"' || source), (-run));
+CREATE INDEX ambient_run_triggers_former ON ambient_run_triggers (former_run)
+    WHERE former_run IS NOT NULL;
+
+CREATE TABLE ambient_failures (
+    seq $serial, run BIGINT NOT NULL, failure TEXT NOT NULL
+);
+CREATE INDEX ambient_failures_run ON ambient_failures (run);
+
+CREATE TABLE ambient_deaths (worker TEXT PRIMARY KEY, found_at DOUBLE PRECISION NOT NULL);
+
+CREATE TABLE ambient_tenants (
+    queue $name NOT NULL, name $name NOT NULL, full_name TEXT NOT NULL, backlog BIGINT NOT NULL,
+    ready BIGINT NOT NULL, running BIGINT NOT NULL, turn BIGINT, throttled_until DOUBLE PRECISION,
+    ticket BIGINT NOT NULL, PRIMARY KEY (queue, name)
+);
+CREATE INDEX ambient_tenants_turn ON ambient_tenants (queue, turn) WHERE turn IS NOT NULL;
+CREATE INDEX ambient_tenants_throttled ON ambient_tenants (queue, throttled_until, ticket)
+    WHERE throttled_until IS NOT NULL;
+
+CREATE TABLE ambient_windows (
+    queue $name NOT NULL, scope $name NOT NULL, total BIGINT NOT NULL, amount BIGINT NOT NULL,
+    added_at DOUBLE PRECISION NOT NULL, expires_at DOUBLE PRECISION NOT NULL,
+    PRIMARY KEY (queue, scope, total)
+);
+CREATE INDEX ambient_windows_expiry ON ambient_windows (expires_at);
+
+CREATE TABLE ambient_cursors (
+    name $name PRIMARY KEY, value TEXT, holder BIGINT, held_until DOUBLE PRECISION
+);
+
+CREATE TABLE ambient_approvals (
+    id $name PRIMARY KEY, run BIGINT NOT NULL, queue $name NOT NULL, ticket BIGINT NOT NULL,
+    open_until DOUBLE PRECISION, body TEXT NOT NULL
+);
+CREATE INDEX ambient_approvals_run ON ambient_approvals (run);
+CREATE INDEX ambient_approvals_open ON ambient_approvals (queue, ticket)
+    WHERE open_until IS NOT NULL;
+
+CREATE TABLE ambient_schedules (
+    queue $name NOT NULL, name $name NOT NULL, definition TEXT NOT NULL, cursor_at BIGINT NOT NULL,
+    next_tick BIGINT, revision BIGINT NOT NULL, PRIMARY KEY (queue, name)
+);
+CREATE INDEX ambient_schedules_tick ON ambient_schedules (queue, next_tick)
+    WHERE next_tick IS NOT NULL;
+
+DROP INDEX ambient_sessions_user;
+CREATE INDEX ambient_sessions_user ON ambient_sessions ((app_name || '"' || user_id));
+
+$run_numbers
+"""
+
 _PAGE = 200
 _YEAR = 366 * 86_400
 _OLD = (
     "seq, queue, key_name, session_name, state, due, accepted_at, burst_began, attempts, lease,"
     " replaced, failures, body"
 )
-_INSERT_RUN = """
-INSERT INTO ambient_runs (
-    number, id, queue, state, key_name, session_name, tenant_name, position, rank, ticket,
-    not_before, attempts, bytes, rerun_failed, lease, lease_until, accepted_at, finished_at, details
-) VALUES (
-    ?::bigint, ?, ?, ?, ?, ?, '', ?::bigint, ?::float8, ?::bigint,
-    ?::float8, ?::integer, ?::bigint, ?::boolean, ?::bigint, ?::float8, ?::float8, ?::float8, ?
+_RUN_COLUMNS = (
+    *("number", "id", "queue", "state", "key_name", "session_name", "tenant_name", "position"),
+    *("rank", "ticket", "not_before", "attempts", "bytes", "rerun_failed", "lease", "lease_until"),
+    *("accepted_at", "finished_at", "details"),
 )
-"""
 
 _COPY = f"""
 INSERT INTO ambient_run_triggers (run, position, queue, source, id, remembered, body)
@@ -41,42 +127,13 @@ FROM ambient_starts;
 UPDATE ambient_sessions SET per_trigger = 2
 WHERE per_trigger = 1 AND EXISTS (SELECT 1 FROM ambient_runs WHERE number = trigger_seq);
 
-DELETE FROM ambient_starts
-"""
-
-# A process of the earlier release may still be running. It looks for lapsed leases every second, so
-# these make that look-up, and any write, fail with an error that it does not retry.
-_MESSAGE = "this store was upgraded to schema version 2: upgrade trio_ambient in this process too"
-_STOP_OLD_ON_POSTGRES = f"""
-CREATE FUNCTION ambient_was_upgraded() RETURNS boolean IMMUTABLE LANGUAGE plpgsql
-    AS $$ BEGIN RAISE EXCEPTION '{_MESSAGE}'; END $$;
-CREATE TABLE ambient_triggers_1 (LIKE ambient_triggers);
 DROP TABLE ambient_triggers;
-CREATE VIEW ambient_triggers AS SELECT * FROM ambient_triggers_1 WHERE ambient_was_upgraded()
-    WITH CHECK OPTION
+DROP TABLE ambient_starts
 """
-# SQLite cannot fail a SELECT in that way. So each queue gets a lapsed lease that cannot be updated.
-_LAPSED_BODY = (
-    '{"source":"","id":"","payload":null,"principal":null,"headers":{},"key":null,"session":null,'
-    '"receivedAt":"2000-01-01T00:00:00+00:00","rerunFailed":false,"unsorted":false}'
-)
-_ADD_LAPSED = (
-    "INSERT INTO ambient_triggers (queue, source, id, state, due, accepted_at, lease, body)"
-    " SELECT {queue}, '', '', 'running', 0, 0, 0, '" + _LAPSED_BODY + "'"
-)
-_STOP_OLD_ON_SQLITE = [
-    "DELETE FROM ambient_triggers",
-    _ADD_LAPSED.replace("{queue}", "name") + " FROM ambient_queues",
-    "CREATE TRIGGER ambient_upgraded_queue AFTER INSERT ON ambient_queues"
-    f" BEGIN {_ADD_LAPSED.replace('{queue}', 'NEW.name')}; END",
-    "CREATE TRIGGER ambient_upgraded_insert BEFORE INSERT ON ambient_triggers"
-    f" WHEN NEW.state <> 'running' BEGIN SELECT RAISE(ABORT, '{_MESSAGE}'); END",
-    "CREATE TRIGGER ambient_upgraded_update BEFORE UPDATE ON ambient_triggers"
-    f" BEGIN SELECT RAISE(ABORT, '{_MESSAGE}'); END",
-]
 
 
-def move_rows(tx: Transaction) -> None:
+def upgrade(tx: Transaction) -> None:
+    tx.script(_VERSION_2_TABLES)
     if tx.is_postgres:
         tx.script("LOCK TABLE ambient_triggers, ambient_starts, ambient_sessions")
         last = tx.value("SELECT last_value FROM ambient_triggers_seq_seq")
@@ -87,22 +144,15 @@ def move_rows(tx: Transaction) -> None:
     counts: dict[str, Counter[str]] = {}
     for page in _pages(tx):
         runs = [_as_run(row) for row in page]
-        tx.run_each(_INSERT_RUN, runs)
-        tx.run_each(
-            "INSERT INTO ambient_failures (run, failure) VALUES (?::bigint, ?)", _failures(page)
-        )
+        tx.insert("ambient_runs", _RUN_COLUMNS, runs)
+        tx.insert("ambient_failures", ("run", "failure"), _failures(page))
         for run in runs:
-            queue, state, size, finished_at = run[2], run[3], run[11], run[16]
+            queue, state, size, finished_at = run[2], run[3], run[12], run[17]
             counts.setdefault(queue, Counter())[state] += 1
             counts[queue]["bytes"] += size if finished_at is None and state != "running" else 0
     queues = [(queue, _totals(found, last)) for queue, found in counts.items()]
-    tx.run_each("INSERT INTO ambient_queues (name, totals) VALUES (?, ?)", queues)
+    tx.insert("ambient_queues", ("name", "totals"), queues)
     tx.script(_COPY)
-    if tx.is_postgres:
-        tx.script(_STOP_OLD_ON_POSTGRES)
-    else:
-        for statement in _STOP_OLD_ON_SQLITE:
-            tx.run(statement)
 
 
 def _pages(tx: Transaction) -> Iterator[list[Row]]:
@@ -133,7 +183,7 @@ def _as_run(row: Row) -> Row:
         "stop" if is_open else "note": "replaced by a newer trigger" if replaced else None,
     }
     return (
-        *(seq, _invocation_id(found), queue, state, key, session),
+        *(seq, _invocation_id(found), queue, state, key, session, ""),
         seq if is_open and (key is not None or session is not None) else None,
         accepted_at if state == "running" else due,
         *(seq, not_before, attempts, 1024 + len(body), found["rerunFailed"]),

@@ -1,0 +1,202 @@
+"""The current tables. To add a table or an index, add it here and nowhere else.
+
+Every migration ends by running this, which creates whatever is missing. A change to a table or an
+index that a released version has also needs a step in the latest ``upgrade_from`` module.
+
+A queue's size swings faster than a planner's statistics, so no query may leave it a choice: each
+has exactly one index that can serve it. That is why several indexes are on expressions.
+
+``$name`` is text that sorts by its bytes. ``$serial`` is a primary key that the database numbers,
+and ``$number_key`` is one that we number.
+"""
+
+TABLES = """
+CREATE TABLE IF NOT EXISTS ambient_queues (
+    name $name PRIMARY KEY,
+    -- `Totals`, as JSON.
+    totals TEXT NOT NULL
+);
+
+-- The columns are the fields of `RunState`, which explains them.
+CREATE TABLE IF NOT EXISTS ambient_runs (
+    number $number_key,
+    id $name NOT NULL,
+    queue $name NOT NULL,
+    state $name NOT NULL,
+    key_name $name,
+    session_name $name,
+    tenant_name $name NOT NULL,
+    position BIGINT,
+    rank DOUBLE PRECISION,
+    ticket BIGINT,
+    not_before DOUBLE PRECISION,
+    attempts INTEGER NOT NULL,
+    bytes BIGINT NOT NULL,
+    rerun_failed BOOLEAN NOT NULL,
+    worker TEXT,
+    lease BIGINT,
+    lease_until DOUBLE PRECISION,
+    accepted_at DOUBLE PRECISION NOT NULL,
+    started_at DOUBLE PRECISION,
+    finished_at DOUBLE PRECISION,
+    -- The fields that no query needs, as a JSON object of those that differ from their defaults.
+    details TEXT,
+    result TEXT
+);
+CREATE INDEX IF NOT EXISTS ambient_runs_id ON ambient_runs (id);
+CREATE INDEX IF NOT EXISTS ambient_runs_state ON ambient_runs (queue, state, (number + 0));
+CREATE INDEX IF NOT EXISTS ambient_runs_ready ON ambient_runs (queue, tenant_name, rank, ticket)
+    WHERE state = 'ready';
+CREATE INDEX IF NOT EXISTS ambient_runs_timer ON ambient_runs (queue, not_before, ticket)
+    WHERE state = 'delayed' OR state = 'sleeping' OR state = 'suspended';
+CREATE INDEX IF NOT EXISTS ambient_runs_key ON ambient_runs (queue, key_name, position)
+    WHERE position IS NOT NULL AND key_name IS NOT NULL;
+CREATE INDEX IF NOT EXISTS ambient_runs_session ON ambient_runs (queue, session_name, position)
+    WHERE position IS NOT NULL AND session_name IS NOT NULL;
+CREATE INDEX IF NOT EXISTS ambient_runs_expiry ON ambient_runs (queue, finished_at)
+    WHERE finished_at IS NOT NULL AND state <> 'dead';
+-- For people's searches, newest first. A run with no key or no tenant has no entry to keep up.
+CREATE INDEX IF NOT EXISTS ambient_runs_of_key
+    ON ambient_runs ((queue || '"' || key_name), (-number))
+    WHERE key_name >= '';
+CREATE INDEX IF NOT EXISTS ambient_runs_of_tenant
+    ON ambient_runs ((queue || '"' || tenant_name), (-number))
+    WHERE tenant_name <> '';
+
+-- Apart from the runs, so that a change of state does not write the payload again.
+CREATE TABLE IF NOT EXISTS ambient_run_triggers (
+    run BIGINT NOT NULL,
+    position INTEGER NOT NULL,
+    queue $name NOT NULL,
+    source $name NOT NULL,
+    id $name NOT NULL,
+    -- Once false, the same id may be delivered again.
+    remembered BOOLEAN NOT NULL,
+    -- The id of the run that this trigger had before it joined a batch.
+    former_run $name,
+    body TEXT NOT NULL,
+    PRIMARY KEY (run, position)
+);
+CREATE INDEX IF NOT EXISTS ambient_run_triggers_id ON ambient_run_triggers (id, source, queue);
+CREATE INDEX IF NOT EXISTS ambient_run_triggers_source
+    ON ambient_run_triggers ((queue || '"' || source), (-run));
+CREATE INDEX IF NOT EXISTS ambient_run_triggers_former ON ambient_run_triggers (former_run)
+    WHERE former_run IS NOT NULL;
+
+CREATE TABLE IF NOT EXISTS ambient_failures (
+    seq $serial,
+    run BIGINT NOT NULL,
+    -- `FailedAttempt`, as a JSON array.
+    failure TEXT NOT NULL
+);
+CREATE INDEX IF NOT EXISTS ambient_failures_run ON ambient_failures (run);
+
+-- Workers that were found dead while they held more than one run, in any queues.
+CREATE TABLE IF NOT EXISTS ambient_deaths (
+    worker TEXT PRIMARY KEY, found_at DOUBLE PRECISION NOT NULL
+);
+
+CREATE TABLE IF NOT EXISTS ambient_tenants (
+    queue $name NOT NULL,
+    name $name NOT NULL,
+    full_name TEXT NOT NULL,
+    backlog BIGINT NOT NULL,
+    ready BIGINT NOT NULL,
+    running BIGINT NOT NULL,
+    turn BIGINT,
+    throttled_until DOUBLE PRECISION,
+    ticket BIGINT NOT NULL,
+    PRIMARY KEY (queue, name)
+);
+CREATE INDEX IF NOT EXISTS ambient_tenants_turn
+    ON ambient_tenants (queue, turn) WHERE turn IS NOT NULL;
+CREATE INDEX IF NOT EXISTS ambient_tenants_throttled
+    ON ambient_tenants (queue, throttled_until, ticket)
+    WHERE throttled_until IS NOT NULL;
+
+-- The entries of `Window`: starts for throttles, tokens and money for budgets.
+CREATE TABLE IF NOT EXISTS ambient_windows (
+    queue $name NOT NULL,
+    scope $name NOT NULL,
+    total BIGINT NOT NULL,
+    amount BIGINT NOT NULL,
+    added_at DOUBLE PRECISION NOT NULL,
+    expires_at DOUBLE PRECISION NOT NULL,
+    PRIMARY KEY (queue, scope, total)
+);
+CREATE INDEX IF NOT EXISTS ambient_windows_expiry ON ambient_windows (expires_at);
+
+CREATE TABLE IF NOT EXISTS ambient_cursors (
+    name $name PRIMARY KEY,
+    value TEXT,
+    holder BIGINT,
+    held_until DOUBLE PRECISION
+);
+
+CREATE TABLE IF NOT EXISTS ambient_approvals (
+    id $name PRIMARY KEY,
+    run BIGINT NOT NULL,
+    queue $name NOT NULL,
+    ticket BIGINT NOT NULL,
+    -- NULL once it is decided or withdrawn.
+    open_until DOUBLE PRECISION,
+    -- `ApprovalState`, as JSON.
+    body TEXT NOT NULL
+);
+CREATE INDEX IF NOT EXISTS ambient_approvals_run ON ambient_approvals (run);
+CREATE INDEX IF NOT EXISTS ambient_approvals_open ON ambient_approvals (queue, ticket)
+    WHERE open_until IS NOT NULL;
+
+-- `ScheduleState`. The fields that ticks do not change are JSON.
+CREATE TABLE IF NOT EXISTS ambient_schedules (
+    queue $name NOT NULL,
+    name $name NOT NULL,
+    definition TEXT NOT NULL,
+    cursor_at BIGINT NOT NULL,
+    next_tick BIGINT,
+    revision BIGINT NOT NULL,
+    PRIMARY KEY (queue, name)
+);
+CREATE INDEX IF NOT EXISTS ambient_schedules_tick ON ambient_schedules (queue, next_tick)
+    WHERE next_tick IS NOT NULL;
+
+CREATE TABLE IF NOT EXISTS ambient_sessions (
+    ref $serial,
+    app_name TEXT NOT NULL,
+    user_id TEXT NOT NULL,
+    id TEXT NOT NULL,
+    address TEXT NOT NULL,
+    length BIGINT NOT NULL DEFAULT 0,
+    updated_at DOUBLE PRECISION NOT NULL,
+    -- When it expires: see `EXPIRES_BY_AGE` and `EXPIRES_AFTER_RUN`.
+    per_trigger INTEGER NOT NULL,
+    -- The run that last used the session. No other may, for as long as that run keeps this lease.
+    trigger_seq BIGINT,
+    trigger_lease BIGINT,
+    UNIQUE (id, user_id, app_name)
+);
+CREATE INDEX IF NOT EXISTS ambient_sessions_user ON ambient_sessions ((app_name || '"' || user_id));
+CREATE INDEX IF NOT EXISTS ambient_sessions_age
+    ON ambient_sessions (updated_at) WHERE per_trigger = 1;
+
+CREATE TABLE IF NOT EXISTS ambient_events (
+    ref BIGINT NOT NULL REFERENCES ambient_sessions ON DELETE CASCADE,
+    position BIGINT NOT NULL,
+    invocation TEXT NOT NULL,
+    body TEXT NOT NULL,
+    PRIMARY KEY (ref, position)
+);
+CREATE INDEX IF NOT EXISTS ambient_events_invocation ON ambient_events (invocation);
+
+CREATE TABLE IF NOT EXISTS ambient_state (
+    owner TEXT NOT NULL,
+    name TEXT NOT NULL,
+    entry TEXT NOT NULL,
+    PRIMARY KEY (owner, name)
+);
+
+CREATE TABLE IF NOT EXISTS ambient_watermarks (name TEXT PRIMARY KEY, microseconds BIGINT NOT NULL);
+
+-- Where runs get their numbers: a sequence, or on SQLite a table with one row.
+$run_numbers
+"""
