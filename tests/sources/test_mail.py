@@ -121,7 +121,7 @@ async def test_new_mail_wakes_it_and_stays_unread(box):
 
 @pytest.mark.parametrize("earlier", [[], ["old"]])
 async def test_mail_that_comes_just_before_the_wait_does_not_sit_it_out(box, earlier, monkeypatch):
-    monkeypatch.setattr("trio_ambient.integrations._imap_folder._LONGEST_WAIT", 3600)
+    monkeypatch.setattr("trio_ambient.integrations.imap.folder._LONGEST_WAIT", 3600)
 
     class SendsOnRead(SharedCursor):
         to_send = ()
@@ -160,7 +160,7 @@ async def test_a_message_that_is_deleted_while_it_waits_is_passed_over(box):
 
 
 async def test_a_backlog_longer_than_one_search_comes_in_order(box, monkeypatch):
-    monkeypatch.setattr("trio_ambient.integrations._imap_folder._UIDS_PER_SEARCH", 3)
+    monkeypatch.setattr("trio_ambient.integrations.imap.folder._UIDS_PER_SEARCH", 3)
     await box.send(*"abcdefgh")
     async with collecting(box.source(existing=True)) as got:
         await until(lambda: subjects(got) == list("abcdefgh"))

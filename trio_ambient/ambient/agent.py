@@ -26,7 +26,7 @@ from ..run.outputs import RunOutput
 from ..run.retry import Retry
 from ..run.run import current_run, running_host, submission_to
 from ..sources.cron import CronTrigger, Schedules
-from ..sources.cron.memory_schedules import MemorySchedules
+from ..sources.cron.schedules import MemorySchedules
 from ..stores import StoreQueue
 from ..usage import Budget
 from ..worker.asking import OnApproval

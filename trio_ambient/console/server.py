@@ -11,11 +11,9 @@ from starlette.types import ASGIApp
 from .._nursery import open_plain_nursery
 from ..errors import AmbientError
 from ..sources.webhook import WebhookServer
-from ..sources.webhook.asgi import Message
-from ..sources.webhook.connection import Connection
-from ..sources.webhook.engines.hypercorn_internals import AppPut, AppSend, HttpProtocol
-from ..sources.webhook.limits import Limits
-from ..sources.webhook.listener import Listener
+from ..sources.webhook.http import Limits, Message
+from ..sources.webhook.hypercorn_engine import AppPut, AppSend, HttpProtocol
+from ..sources.webhook.listener import Connection, Listener
 
 is_serving: ContextVar[bool] = ContextVar("is_serving_console", default=False)
 """True in the server's own tasks, which the task tree shows as one."""

@@ -17,7 +17,7 @@ from ..queue.statistics import Counters
 from ..run.outputs import Outputs
 from ..run.run import Run
 from ..run.submission import SOURCE
-from ..sources.cron.memory_schedules import MemorySchedules
+from ..sources.cron.schedules import MemorySchedules
 from ..worker.dispatcher import Gate
 
 

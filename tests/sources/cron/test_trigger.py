@@ -138,8 +138,8 @@ async def test_480_missed_ticks_coalesce_into_the_latest(autojump_clock):
     [("2030-01-01T00:00:00Z", False), ("2029-12-31T23:59:59Z", True), ("0001-01-01T00:00Z", True)],
 )
 async def test_the_count_stops_at_ten_thousand(since, truncated, autojump_clock):
-    source = cron("* * * * * *", "01T02:46:40", COALESCE_ONE, MemoryWatermark(since))
-    [trigger] = await run_for(source, 0.5)
+    source = cron("* * * * * *", "01T02:46:46", COALESCE_ONE, MemoryWatermark(since))
+    trigger, *_ = await run_for(source, 0.5)
     assert trigger.payload["missed_count"] == 10_000
     assert trigger.payload["missed_count_truncated"] is truncated
     assert times([trigger]) == ["02:46:40"]
@@ -195,11 +195,16 @@ async def test_a_failed_write_stops_the_source_before_the_tick(autojump_clock):
     assert found == []
 
 
-async def test_skip_leaves_a_watermark_alone_and_warns(caplog, autojump_clock):
+async def test_skip_logs_the_ticks_that_fell_in_a_stop(caplog, autojump_clock):
     watermark = MemoryWatermark("2030-01-01T00:00Z")
     assert times(await run_for(cron("@hourly", "01T03:30", SKIP, watermark), HOUR)) == ["04:00:00"]
-    assert watermark.cursor.hour == 0
-    assert "watermark is not used" in caplog.text
+    assert watermark.cursor.hour == 4
+    assert "skipped 3 missed ticks" in caplog.text
+
+
+async def test_a_tick_that_fell_in_a_short_restart_runs(autojump_clock):
+    restarted = cron("@hourly", "01T01:00:02", SKIP, MemoryWatermark("2030-01-01T00:00Z"))
+    assert times(await run_for(restarted, 60)) == ["01:00:00"]
 
 
 async def test_a_clock_that_steps_back_repeats_no_tick(autojump_clock):

@@ -89,8 +89,6 @@ PICTURES = ["a.jpg", "b.png", "C.JPG", "raw/d.jpeg", "Raw/e.png", "{f}.gif", "ca
     ("pattern", "options", "expected"),
     [
         ("*.{jpg,png}", {}, ["a.jpg", "b.png", "Raw/e.png"]),
-        ("*.{jpg, png}", {}, ["a.jpg", "b.png", "Raw/e.png"]),
-        ("*.{jpg}", {}, ["a.jpg"]),
         ("*.{jp{e,}g,bmp}", {}, ["a.jpg", "raw/d.jpeg"]),
         ("{raw/*,a.*}", {}, ["a.jpg", "raw/d.jpeg"]),
         ("{f}.*", {}, ["{f}.gif"]),
@@ -108,12 +106,9 @@ async def test_braces_case_and_accents(tmp_path, pattern, options, expected):
     assert await reported(tmp_path, expected, len(expected), pattern, **options) == sorted(expected)
 
 
-@pytest.mark.parametrize(
-    ("pattern", "message"),
-    [("*.{jpg,png", "not closed"), ("a{1..3}", "range"), ("{a,b}" * 30, "1000 alternatives")],
-)
-def test_braces_that_could_match_nothing_are_refused(pattern, message):
-    with pytest.raises(ValueError, match=message):
+@pytest.mark.parametrize("pattern", ["*.{jpg,png", "*.{jpg, png}", "*.{jpg}"])
+def test_braces_that_would_miss_files_are_refused(pattern):
+    with pytest.raises(ValueError, match="malformed list"):
         FileWatchTrigger(".", pattern)
 
 

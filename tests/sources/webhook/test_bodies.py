@@ -18,6 +18,7 @@ from .test_verifiers import SECRET, github
 
 FORM = "application/x-www-form-urlencoded"
 MULTIPART = "multipart/form-data; boundary=b"
+E9 = {"content_type": None, "size": 1, "data_base64": "6Q=="}  # a byte that is not UTF-8
 
 needs_forms = pytest.mark.skipif(not find_spec("python_multipart"), reason="needs the forms extra")
 
@@ -46,7 +47,7 @@ def part(name, value, headers=b""):
         ("UTF-16", "utf-16", "café"),
         ("utf-16be", "utf-16-be", "café"),
         ("utf8", "utf-8-sig", "café"),
-        ("us-ascii", "utf-8", "café"),
+        ("gb2312", "gbk", "镕"),
     ],
 )
 async def test_the_declared_charset_is_honoured(engine, label, codec, text):
@@ -123,6 +124,14 @@ async def test_a_form_is_refused_with_the_option_to_set(engine):
         (b"a=1&b=&a=2&c", FORM, {"a": ["1", "2"], "b": "", "c": ""}),
         (b"\xef\xbb\xbf_a[0]=caf\xc3\xa9\r\n", FORM.upper(), {"_a[0]": "café"}),
         (b"caf%E9=%80", FORM + "; charset=windows-1252", {"café": "€"}),
+        (b"a=caf%E9&_charset_=iso-8859-1", FORM, {"a": "café", "_charset_": "iso-8859-1"}),
+        (b"a=%E9&b=1", FORM, {"a": E9, "b": "1"}),
+        (part(b"a", b"\xe9") + part(b"b", b"1") + b"--b--", MULTIPART, {"a": E9, "b": "1"}),
+        (
+            part(b"_charset_", b"latin1") + part(b"a", b"Ren\xe9") + b"--b--",
+            MULTIPART,
+            {"_charset_": "latin1", "a": "René"},
+        ),
         (b'{"a": "b=c"}', FORM, {"a": "b=c"}),
         (b'{"a": 1}', "application/json", {"a": 1}),
         (part(b"a", b"1") + part(b"a", b"") + b"--b--", MULTIPART, {"a": ["1", ""]}),
@@ -159,7 +168,6 @@ async def test_files_as_a_real_client_uploads_them(engine):
 @pytest.mark.parametrize(
     ("body", "label", "said"),
     [
-        (b"a=%E9", FORM, "'a' is not UTF-8"),
         (b"a=1&" * 1001, FORM, "over 1000 fields"),
         (b'{"a": "b=', FORM, "JSON"),
         (b'// a note\n{"a": "b=c"}', FORM, "JSON"),
@@ -168,7 +176,7 @@ async def test_files_as_a_real_client_uploads_them(engine):
         (part(b"a", b"1") + b"--b--", "multipart/form-data", "no boundary"),
         (b"--b\r\n\r\n1\r\n--b--", MULTIPART, "not a valid multipart form"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 async def test_a_bad_form_gets_400_with_the_cause(engine, body, label, said):
     response, payloads = await send(engine, body, label, accept_forms=True)

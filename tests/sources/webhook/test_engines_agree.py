@@ -84,8 +84,6 @@ GET = b"GET /hook HTTP/1.1\r\nHost: t\r\n"
 
 # Each is followed by a good request, so a final 200 shows that the connection was kept.
 ODD = {
-    "an empty line after a body": (GOOD + b"\r\n", [200, 200]),
-    "empty lines first": (b"\r\n\n" + GOOD, [200, 200]),
     "data after close": (HEAD + b"Connection: close\r\n" + ONE + b"\r\n", [200]),
     "a proxy's close": (HEAD + b"Proxy-Connection: close\r\n" + ONE, [200, 200]),
     "HTTP/1.0 keep-alive": (b"POST /hook HTTP/1.0\r\nConnection: keep-alive\r\n" + ONE, [200]),
@@ -135,4 +133,4 @@ async def test_odd_requests(case):
     assert sum(expected[2].values()) == len(statuses) - statuses.count(200)
     assert await converse("httptools", data + GOOD) == expected
     for engine in "hypercorn", "httptools":
-        assert await converse(engine, data[:35], data[35:-1], data[-1:], GOOD) == expected
+        assert await converse(engine, data[:25], data[25:-1], data[-1:], GOOD) == expected

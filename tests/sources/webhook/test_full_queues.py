@@ -9,7 +9,7 @@ import trio
 from tests.harness import until
 from tests.http_client import post
 from trio_ambient import AmbientAgent, Tenants, WebhookTrigger
-from trio_ambient.sources.webhook import replies
+from trio_ambient.sources.webhook import endpoint
 
 
 async def nothing(trigger):
@@ -18,7 +18,7 @@ async def nothing(trigger):
 
 async def test_only_the_full_tenant_gets_429(engine, location_or_none, nursery, monkeypatch):
     # With no end to the wait for room, a refusal can only be one that was given at once.
-    monkeypatch.setattr(replies, "QUEUE_WAIT_SECONDS", 3600)
+    monkeypatch.setattr(endpoint, "QUEUE_WAIT_SECONDS", 3600)
     hook = WebhookTrigger(0, "/hook", engine=engine)
     tenants = Tenants(lambda trigger: trigger.payload, max_pending=2)
     ambient = AmbientAgent.from_handler(nothing, hook, store=location_or_none, tenants=tenants)
@@ -36,7 +36,7 @@ async def test_only_the_full_tenant_gets_429(engine, location_or_none, nursery, 
 
 
 async def test_a_queue_past_its_bytes_counts_as_full(engine, nursery, monkeypatch):
-    monkeypatch.setattr(replies, "QUEUE_WAIT_SECONDS", 3600)
+    monkeypatch.setattr(endpoint, "QUEUE_WAIT_SECONDS", 3600)
     hook, body = WebhookTrigger(0, "/hook", engine=engine), json.dumps("x" * 20_000).encode()
     ambient = AmbientAgent.from_handler(nothing, hook, max_pending_bytes=10_000)
     ambient.pause()

@@ -182,6 +182,6 @@ def test_a_mistake_fails_at_construction(mistake):
 
 def test_it_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "jwt", None)
-    monkeypatch.delitem(sys.modules, "trio_ambient.sources.webhook.verifiers.signing_keys", False)
+    monkeypatch.delitem(sys.modules, "trio_ambient.sources.webhook.signing_keys", False)
     with pytest.raises(ImportError, match="'oidc' extra"):
         GoogleOIDCVerifier(AUDIENCE, ACCOUNT)

@@ -1,4 +1,4 @@
-"""What ``engines/hypercorn_internals.py`` relies on, so that a new version fails here first."""
+"""What ``hypercorn_engine.py`` relies on, so that a new version fails here first."""
 
 import inspect
 import re
@@ -13,7 +13,7 @@ from hypercorn.trio.worker_context import WorkerContext
 
 import trio_ambient
 
-CHANGED = "Hypercorn or h11 has changed: update triggers/webhook/engines/hypercorn_internals.py"
+CHANGED = "Hypercorn or h11 has changed: update sources/webhook/hypercorn_engine.py"
 ARGUMENTS = ["app", "config", "context", "task_group", "state", "ssl", "client", "server", "send"]
 
 
@@ -33,7 +33,6 @@ def test_the_protocol_takes_our_arguments_and_keeps_its_parser_where_we_replace_
         "config.h2_max_concurrent_streams",
         "config.include_server_header",
         "context.terminated.set",
-        "parser._receive_buffer.maybe_extract_at_most",
         "parser.they_are_waiting_for_100_continue",
     ],
 )
@@ -48,4 +47,4 @@ def test_no_other_module_uses_them():
     internal = re.compile(r"^\s*(from|import) (h11|hypercorn\.(protocol|events|trio\.))", re.M)
     sources = Path(trio_ambient.__file__).parent.rglob("*.py")
     users = [path.name for path in sources if internal.search(path.read_text())]
-    assert users == ["hypercorn_internals.py"]
+    assert users == ["hypercorn_engine.py"]

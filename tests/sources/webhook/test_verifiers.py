@@ -298,7 +298,7 @@ async def test_a_delivery_that_failed_runs_when_it_is_sent_again(engine, nursery
 
 
 async def test_a_delivery_that_got_503_runs_when_it_is_sent_again(engine, nursery, monkeypatch):
-    monkeypatch.setattr("trio_ambient.sources.webhook.replies.QUEUE_WAIT_SECONDS", 0.2)
+    monkeypatch.setattr("trio_ambient.sources.webhook.endpoint.QUEUE_WAIT_SECONDS", 0.2)
     hook = WebhookTrigger(0, "/hook", verifier=GitHubVerifier(SECRET), engine=engine)
     runs = []
 

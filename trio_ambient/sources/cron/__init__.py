@@ -1,10 +1,9 @@
 """Triggers on a schedule."""
 
 from ..storage import TickWatermark
-from .missed import MissedTickPolicy
 from .schedules import Schedule, Schedules
-from .trigger import CronTrigger
-from .watermark import FileTickWatermark
+from .ticks import MissedTickPolicy
+from .trigger import CronTrigger, FileTickWatermark
 
 __all__ = [
     "CronTrigger",

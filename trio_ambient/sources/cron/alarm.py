@@ -15,10 +15,12 @@ from trio.lowlevel import ParkingLot, RunVar, Task
 
 WallClock = Callable[[], datetime]
 
-READ_CLOCK_SECONDS = 15.0
+READ_CLOCK_SECONDS = 15.0  # no system tells us of a suspend or a correction portably
 
-# Thousands that wake at once would all queue up before the first run could start. So they wake a
-# few in each scheduler turn, but not for long, since turns can be slow.
+# Trio runs every ready task before any new one. So if thousands of triggers woke at once, all would
+# be queued before the first run started, and the median tick would be as late as the last
+# (`benchmarks/` measures this as "cron"). They wake a few in each scheduler turn instead, for a
+# second at most. Only latency depends on this.
 _WAKE_PER_TURN = 4
 _STAGGER_SECONDS = 1.0
 

@@ -12,9 +12,8 @@ from ..._nursery import open_plain_nursery
 from ...errors import AmbientError
 from ..delivery import Deliver
 from ..source import EventSource
-from .missed import MissedTickPolicy, Tick, plan_catch_up
 from .schedules import ScheduleState, ScheduleTable
-from .ticks import trigger_for
+from .ticks import MissedTickPolicy, Tick, plan_catch_up, trigger_for
 
 logger = logging.getLogger("trio_ambient.triggers.cron")
 

@@ -1,25 +1,30 @@
-"""``CronTrigger``: reads the clock, sleeps and delivers."""
+"""``CronTrigger``, and the watermark file that remembers its last tick."""
 
 import logging
+import os
+import secrets
 from collections.abc import Iterator
 from datetime import UTC, datetime, tzinfo
 from datetime import timezone as fixed_offset
 from functools import partial
 from math import ceil, floor
+from pathlib import Path
 from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import trio
 
+from ...errors import AmbientError
 from ..delivery import Deliver
 from ..source import EventSource
 from ..storage import SourceStorage, TickWatermark
 from .alarm import WallClock, sleep_until
-from .missed import COUNT_LIMIT, MissedTickPolicy, Tick, plan_catch_up
-from .ticks import trigger_for
+from .ticks import COUNT_LIMIT, MissedTickPolicy, Tick, plan_catch_up, trigger_for
 from .zoned import shared_pattern
 
 logger = logging.getLogger("trio_ambient.triggers.cron")
+
+_LONGEST_FILE = 256
 
 
 def system_clock() -> datetime:
@@ -29,15 +34,15 @@ def system_clock() -> datetime:
 class CronTrigger(EventSource):
     """Emits a trigger at each tick of a cron expression: five fields, or six with seconds first.
 
-    A tick is missed if it came due before ``run`` began, or is noticed over ``grace`` seconds
-    late. ``missed_tick_policy`` says what becomes of it, and a ``watermark`` lets the policy see
-    across a restart.
+    A tick is missed if it is noticed over ``grace`` seconds late, and ``missed_tick_policy`` says
+    what becomes of it. With a store or a ``watermark``, that includes the ticks that came due while
+    the program was stopped.
 
     Args:
         expression: A crontab expression, or a nickname such as ``@daily``.
         timezone: The zone whose clock the expression describes: an IANA name or an object.
         missed_tick_policy: Whether missed ticks are skipped, merged into one, or all emitted.
-        watermark: Where to record the last tick. It is not used with ``SKIP``.
+        watermark: Where to record the last tick. By default that is the ambient agent's store.
         max_catch_up: The most ticks that ``ALL`` emits for one gap.
         grace: How many seconds late a tick may be and not count as missed.
         payload: Passed in each trigger's payload, as ``data``.
@@ -75,20 +80,17 @@ class CronTrigger(EventSource):
         self._pattern = shared_pattern(self.expression, self.timezone)
         self._policy = MissedTickPolicy(missed_tick_policy)
         self._watermark = watermark
-        self._needs_watermark = watermark is None and self._policy is not MissedTickPolicy.SKIP
+        self._takes_stores_watermark = watermark is None
         self._max_catch_up = max(max_catch_up, 1)
         self._grace = grace
         self._data = payload
         self._clock = clock
         # Kept between calls of `run`, so that no tick repeats if the clock steps back meanwhile.
         self._emitted_until = 0
-        if watermark is not None and self._policy is MissedTickPolicy.SKIP:
-            logger.warning("%r: the watermark is not used, as missed ticks are skipped", self.name)
-            self._watermark = None
 
     def use_store(self, storage: SourceStorage) -> None:
-        """Take a watermark from ``storage``, if the policy needs one and none was given."""
-        if self._needs_watermark:
+        """Take a watermark from ``storage``, unless one was given."""
+        if self._takes_stores_watermark:
             self._watermark = storage.watermark(self.name)
 
     def ticks_after(self, moment: datetime) -> Iterator[datetime]:
@@ -99,18 +101,16 @@ class CronTrigger(EventSource):
         self, deliver: Deliver, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
     ) -> None:
         """Deliver ticks until cancelled, which never causes a tick to be emitted twice."""
-        began = _unix_seconds(self._clock(), "the clock's time")
-        cursor = await self._find_cursor(began)
+        cursor = await self._find_cursor(_unix_seconds(self._clock(), "the clock's time"))
         task_status.started()
         while True:
             due = self._pattern.next_tick(cursor)
             late_before = await sleep_until(self._clock, due) - self._grace
-            if due > began and due >= late_before:
+            if due >= late_before:
                 await self._emit(deliver, Tick(due, due))
                 cursor = due
             else:
-                missed_until = began if late_before <= began else ceil(late_before) - 1
-                cursor = await self._catch_up(deliver, cursor, missed_until)
+                cursor = await self._catch_up(deliver, cursor, ceil(late_before) - 1)
 
     async def _find_cursor(self, began: int) -> int:
         if self._watermark is None:
@@ -184,3 +184,67 @@ def find_zone(zone: str | ZoneInfo | fixed_offset) -> tzinfo:
             f"unknown time zone {zone!r}: give an IANA name such as 'Europe/Madrid' "
             "(a system with no zone database needs the tzdata package)"
         ) from None
+
+
+class FileTickWatermark:
+    """A file that holds one RFC 3339 time. Its folder is created if need be.
+
+    Args:
+        path: The file. Give each process its own, since the last writer wins.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).absolute()
+
+    def __repr__(self) -> str:
+        return f"FileTickWatermark({str(self.path)!r})"
+
+    async def read(self) -> datetime | None:
+        """``None`` if there is no file. Cancellation waits for a read that has begun."""
+        try:
+            return await trio.to_thread.run_sync(self._read)
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            raise AmbientError(
+                "agent.ambient.watermark_unreadable",
+                f"cannot read the watermark {str(self.path)!r}: {error}",
+            ) from error
+
+    async def write(self, cursor: datetime) -> None:
+        """If cancelled, nothing was written: a write that has begun finishes, and returns."""
+        if cursor.utcoffset() is None:
+            raise ValueError(f"a cursor needs a time zone, got {cursor.isoformat()}")
+        try:
+            await trio.to_thread.run_sync(self._replace, cursor.astimezone(UTC).isoformat())
+        except OSError as error:
+            raise AmbientError(
+                "agent.ambient.watermark_write_failed",
+                f"cannot write the watermark {str(self.path)!r}: {error}",
+            ) from error
+
+    def _read(self) -> datetime:
+        with self.path.open(encoding="utf-8-sig") as file:
+            text = file.read(_LONGEST_FILE).strip()
+        cursor = datetime.fromisoformat(text.upper())
+        if cursor.utcoffset() is None:
+            raise ValueError(f"{text!r} has no UTC offset")
+        return cursor
+
+    def _replace(self, text: str) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        sibling = self.path.with_name(f".{self.path.name}.{secrets.token_hex(8)}.tmp")
+        try:
+            with sibling.open("x", encoding="ascii") as file:
+                file.write(text + "\n")
+                file.flush()
+                os.fsync(file.fileno())
+            sibling.replace(self.path)
+        finally:
+            sibling.unlink(missing_ok=True)
+        if os.name == "posix":  # the rename is durable only once its folder is
+            folder = os.open(self.path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)

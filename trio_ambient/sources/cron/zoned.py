@@ -13,8 +13,7 @@ from functools import lru_cache
 from itertools import count
 from typing import NamedTuple
 
-from .expression import parse
-from .pattern import DAY, date_of, midnight_of
+from .expression import DAY, date_of, midnight_of, parse
 
 
 class OffsetPeriod(NamedTuple):

@@ -19,7 +19,7 @@ from .tree import Tree
 logger = logging.getLogger("trio_ambient.triggers.files")
 
 MAX_PATHS = 10_000
-STEP_MS = 25  # how often the waiting thread looks for changes, and for cancellation
+STEP_MS = 25  # watchfiles has no call that blocks: it looks for changes and for a stop this often
 NATIVE_POLL_MS = 1000  # for the poller that watchfiles starts where there is no inotify
 
 

@@ -9,8 +9,7 @@ from pathlib import Path
 import trio
 
 from ...errors import AmbientError
-from .selection import Selection
-from .temporary import Download, download_marked_by
+from .selection import Download, Selection, download_marked_by
 from .tracker import Version
 
 logger = logging.getLogger("trio_ambient.triggers.files")

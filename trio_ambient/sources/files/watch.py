@@ -9,7 +9,7 @@ from .notifications import Notifications
 from .tracker import Change, ChangeTracker
 from .tree import Tree, Versions
 
-POLL_SECONDS = 0.25  # between scans when there are no notifications
+POLL_SECONDS = 0.25  # between scans where there are no notifications, so nothing to wait on
 AFTER_NOTIFICATION_SECONDS = 2.0  # some get lost in a burst, so a scan follows them
 IDLE_SECONDS = 30.0
 REST_PER_SCAN = 10  # wait this many times a scan's CPU time, to use about a tenth of a core

@@ -1,8 +1,7 @@
 """Triggers from HTTP requests."""
 
-from .mount import WebhookMount
 from .request import Delivery, Reply, WebhookRejected, WebhookRequest, WebhookVerifier
-from .server import WebhookServer
+from .server import WebhookMount, WebhookServer
 from .trigger import WebhookTrigger
 
 __all__ = [

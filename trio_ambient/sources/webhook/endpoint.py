@@ -1,18 +1,53 @@
-"""One trigger's settings and counts, as the code that answers its requests sees them."""
+"""From a request to its triggers and its reply. Every engine, and the mount, calls ``answer``.
+
+The steps are: find the path's endpoint, check the head, read the body, answer a handshake or
+verify the sender, decode the body, and deliver. Any of them may raise a ``Refusal``.
+"""
+
+import math
+import re
+from collections.abc import Sequence
 
 import attrs
 import trio
 
-from ..delivery import Deliver
+from ...errors import AmbientError, IntakeClosed
+from ...events import TriggerEvent
+from ...run.handle import RunHandle
+from ..delivery import Deliver, with_patience
+from .bodies import (
+    INLINE_BYTES,
+    UnknownCharset,
+    gunzip,
+    is_form,
+    parse_content_type,
+    parse_form,
+    parse_json,
+)
 from .envelopes import Envelope
-from .receipts import Runs
-from .refusals import REASONS, Refusal
-from .request import WebhookVerifier
+from .http import REASONS, Exchange, Refusal, declared_length
+from .receipts import Receipts, Runs, Waits, no_such_run, preferred_wait
+from .request import (
+    Delivery,
+    Reply,
+    WebhookRejected,
+    WebhookRequest,
+    WebhookVerifier,
+    answer_handshake,
+    verify,
+)
 
 CREDENTIAL_HEADERS = frozenset({"authorization", "proxy-authorization", "cookie"})
 
 # Senders' own names for a delivery. They are logged with a refusal, so that it can be resent.
 _DELIVERY_HEADERS = ("x-github-delivery", "webhook-id", "svix-id", "ce-id")
+
+QUEUE_WAIT_SECONDS = 2.0
+MAX_ID_LENGTH = 255
+
+OK = Reply(200)
+
+_HOST_NAME = re.compile(r"(?!null$)[\w.-]+")  # a browser's Origin is a URL, or "null"
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -52,3 +87,310 @@ class Endpoint:
             f"the body is over {limit} bytes",
             detail=f"{size}, and max_body_bytes is {limit}",
         )
+
+
+class Routes:
+    def __init__(self, health_path: str | None, max_connections: int) -> None:
+        self.endpoints: dict[str, Endpoint] = {}
+        self.health_path = health_path
+        self.waits = Waits(max_connections)
+        self.unsent_replies = 0  # to requests that have arrived whole
+        self._waiting_for_flush = trio.lowlevel.ParkingLot()
+
+    @property
+    def healthy(self) -> bool:
+        return any(endpoint.deliver for endpoint in self.endpoints.values())
+
+    @property
+    def default_endpoint(self) -> Endpoint | None:
+        """Records the refusals that belong to no path, so that each is counted once."""
+        declared = self.endpoints.values()
+        return min(declared, key=lambda endpoint: endpoint.deliver is None, default=None)
+
+    def find(self, path: str) -> tuple[Endpoint | None, str | None]:
+        """The path's endpoint and, for ``<path>/runs/<id>``, the id."""
+        if (endpoint := self.endpoints.get(path)) is not None:
+            return endpoint, None
+        base, runs, run_id = path.rpartition("/runs/")
+        endpoint = self.endpoints.get(base) or self.endpoints.get(base + "/")
+        return (endpoint, run_id) if runs and endpoint and endpoint.receipts else (None, None)
+
+    def declare(self, endpoint: Endpoint) -> None:
+        """A declared path answers 503, not 404, while its trigger is not running."""
+        if endpoint.path == self.health_path:
+            raise ValueError(f"{endpoint.path!r} is already the health path")
+        self.endpoints.setdefault(endpoint.path, endpoint)
+
+    def open(self, endpoint: Endpoint, deliver: Deliver, runs: Runs | None) -> None:
+        if self.endpoints[endpoint.path].deliver is not None:
+            raise AmbientError(
+                "agent.ambient.webhook_bind_failed",
+                f"a running trigger already answers {endpoint.path!r}",
+            )
+        self.endpoints[endpoint.path] = endpoint
+        endpoint.deliver, endpoint.runs = deliver, runs
+
+    def close(self, endpoint: Endpoint) -> None:
+        endpoint.deliver = endpoint.runs = None
+        self.waits.release_all()  # a mount's requests are the host's tasks, so no cancel ends them
+
+    def reply_sent(self) -> None:
+        self.unsent_replies -= 1
+        if self._waiting_for_flush and not self.unsent_replies:
+            self._waiting_for_flush.unpark_all()
+
+    async def flush(self) -> None:
+        if self.unsent_replies:
+            # Release `Prefer: wait` replies on every path: this stop may close their connections.
+            with self.waits.released():
+                await self._waiting_for_flush.park()
+
+
+async def answer(routes: Routes, exchange: Exchange) -> None:
+    """Reply to one request. A POST's 200 is sent only after its triggers have been accepted."""
+    endpoint, run_id = routes.find(exchange.path)
+    if endpoint is None:
+        await exchange.send(_reply_to_other_path(routes, exchange))
+        return
+    headers = exchange.headers or {}
+    try:
+        (_check_head if run_id is None else _check_head_for_run)(endpoint, exchange)
+        body = await _read_body(endpoint, exchange, headers)
+    except Refusal as refusal:
+        endpoint.record(refusal, headers)
+        await exchange.send(refusal.reply)
+        return
+    routes.unsent_replies += 1  # from here on, an orderly stop waits for the reply
+    try:
+        try:
+            if run_id is None:
+                reply = await _handle(routes, endpoint, exchange, headers, body)
+            else:
+                reply = await _handle_run(routes, endpoint, exchange, body, run_id)
+        except Exception as error:
+            endpoint.record(refused := _as_refusal(error), headers)
+            reply = refused.reply
+        await exchange.send(reply)
+    finally:
+        routes.reply_sent()
+
+
+def refuse_without_path(routes: Routes, refusal: Refusal) -> Reply:
+    """Record the refusal of a request that is for no trigger, or too broken to say for which."""
+    if (endpoint := routes.default_endpoint) is not None:
+        endpoint.record(refusal, {})
+    return refusal.reply
+
+
+def _reply_to_other_path(routes: Routes, exchange: Exchange) -> Reply:
+    if exchange.headers is None:
+        return refuse_without_path(routes, Refusal("headers_too_large"))
+    if exchange.path == routes.health_path and exchange.method in ("GET", "HEAD"):
+        return Reply(200, "ok\n") if routes.healthy else Refusal("not_running").reply
+    return refuse_without_path(routes, Refusal("not_found"))  # not logged: a path can be a secret
+
+
+def _check_head(endpoint: Endpoint, exchange: Exchange) -> None:
+    if exchange.headers is None:
+        raise Refusal("headers_too_large")
+    if exchange.method not in ("POST", "HEAD", "GET", "OPTIONS"):
+        raise Refusal("method_not_allowed")
+    # Any page that the user visits can POST to loopback.
+    if endpoint.verifier is None and exchange.method == "POST" and "origin" in exchange.headers:
+        names_sender = endpoint.envelope is not None and endpoint.envelope.sends_origin
+        if not (names_sender and _HOST_NAME.fullmatch(exchange.headers["origin"])):
+            raise Refusal("from_browser")
+
+
+def _check_head_for_run(endpoint: Endpoint, exchange: Exchange) -> None:
+    if exchange.headers is None:
+        raise Refusal("headers_too_large")
+    if exchange.method not in ("GET", "HEAD", "DELETE"):
+        allow = {"allow": "GET, HEAD, DELETE"}
+        raise Refusal("method_not_allowed", "use GET or DELETE", headers=allow)
+    if endpoint.verifier is None and "origin" in exchange.headers:
+        raise Refusal("from_browser")
+
+
+async def _read_body(endpoint: Endpoint, exchange: Exchange, headers: dict[str, str]) -> bytes:
+    if (length := declared_length(headers)) > endpoint.max_body_bytes:
+        raise endpoint.too_large(f"the body has {length} bytes")
+    try:
+        body = await exchange.read_body(endpoint.max_body_bytes)
+    except trio.TooSlowError:
+        raise Refusal("body_timeout") from None
+    if body is None:
+        raise endpoint.too_large("the body passed the limit as it arrived")
+    return body
+
+
+async def _handle(
+    routes: Routes, endpoint: Endpoint, exchange: Exchange, headers: dict[str, str], body: bytes
+) -> Reply:
+    if exchange.method == "HEAD":
+        if endpoint.deliver is None:
+            raise Refusal("not_running")
+        return OK
+    request = principal = None
+    if endpoint.verifier is not None:
+        request = WebhookRequest(headers, body, query=exchange.query, method=exchange.method)
+        if (reply := await answer_handshake(endpoint.verifier, request)) is not None:
+            return reply
+    if exchange.method != "POST":
+        envelope = endpoint.envelope
+        if envelope is None or (reply := envelope.handshake(exchange.method, headers)) is None:
+            raise Refusal("method_not_allowed")
+        return reply
+    if endpoint.verifier is not None and request is not None:
+        principal = await verify(endpoint.verifier, request)
+    triggers = await _make_triggers(endpoint, request, principal, headers, body)
+    if isinstance(triggers, Reply):
+        return triggers
+    runs = endpoint.runs  # read before the await: it is cleared if the trigger stops meanwhile
+    handles = await _deliver(endpoint, triggers)
+    if not endpoint.receipts:
+        return OK
+    del triggers  # a parsed body can be tens of megabytes, and the reply may be held
+    receipts = Receipts(runs, endpoint.source, principal, routes.waits)
+    if endpoint.envelope is not None and endpoint.envelope.is_batch(headers):
+        return await receipts.for_deliveries(handles)
+    return await receipts.for_delivery(handles[0], preferred_wait(headers))
+
+
+async def _handle_run(
+    routes: Routes, endpoint: Endpoint, exchange: Exchange, body: bytes, run_id: str
+) -> Reply:
+    headers, principal = exchange.headers or {}, None
+    if endpoint.verifier is not None:
+        request = WebhookRequest(headers, body, query=exchange.query, method=exchange.method)
+        principal = await verify(endpoint.verifier, request)
+    if endpoint.deliver is None:
+        raise Refusal("not_running")
+    receipts = Receipts(endpoint.runs, endpoint.source, principal, routes.waits)
+    act = receipts.cancel if exchange.method == "DELETE" else receipts.get
+    try:
+        return await act(run_id, preferred_wait(headers))
+    except AmbientError as error:
+        if error.code == "run.not_found":
+            raise no_such_run() from None
+        if error.code == "store.unavailable":
+            raise Refusal("store_unavailable") from None
+        raise
+
+
+async def _make_triggers(
+    endpoint: Endpoint,
+    request: WebhookRequest | None,
+    principal: str | None,
+    headers: dict[str, str],
+    body: bytes,
+) -> list[TriggerEvent] | Reply:
+    header_id = headers.get(endpoint.id_header) if endpoint.id_header else None
+    if header_id and len(header_id) > MAX_ID_LENGTH:
+        raise Refusal("bad_content", f"{endpoint.id_header} is over {MAX_ID_LENGTH} characters")
+    secret = [] if request is None else endpoint.secret_headers
+    for name in secret:  # first, since an envelope copies some headers into the payload
+        headers.pop(name, None)
+    deliveries = await read_deliveries(endpoint, request, headers, body)
+    if isinstance(deliveries, Reply):
+        return deliveries
+    hidden = CREDENTIAL_HEADERS
+    if request is not None and not secret:  # then any header that the verifier read may be secret
+        hidden |= request._headers_read
+    if not hidden.isdisjoint(headers):
+        headers = {name: value for name, value in headers.items() if name not in hidden}
+    return [
+        TriggerEvent(endpoint.source, each.payload, principal, headers=headers, id=str(id))
+        if (id := header_id or each.id)
+        else TriggerEvent(endpoint.source, each.payload, principal, headers=headers)
+        for each in deliveries
+    ]
+
+
+async def _deliver(endpoint: Endpoint, triggers: list[TriggerEvent]) -> list[RunHandle | None]:
+    if (deliver := endpoint.deliver) is None:
+        raise Refusal("not_running")
+    try:
+        if len(triggers) == 1:
+            return [await with_patience(deliver, QUEUE_WAIT_SECONDS)(triggers[0])]
+        with trio.fail_after(QUEUE_WAIT_SECONDS):
+            return [await deliver(trigger) for trigger in triggers]
+    except trio.TooSlowError:
+        raise Refusal("queue_full", detail="the queue did not take a trigger in time") from None
+
+
+def _as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, WebhookRejected):
+        return Refusal("unauthorized", detail=error.reason)
+    code = error.code if isinstance(error, AmbientError) else None
+    if code == "agent.ambient.queue_full":
+        return Refusal("queue_full", detail="the queue is past max_pending_bytes")
+    if isinstance(error, IntakeClosed):
+        return Refusal("not_running")
+    if code == "agent.ambient.tenant_full":
+        seconds = math.ceil(min(max(1, getattr(error, "retry_after", 1)), 86_400))
+        return Refusal("tenant_full", headers={"retry-after": str(seconds)})
+    refusal = Refusal("internal_error", detail=type(error).__name__)
+    refusal.__cause__ = error  # logged with its traceback
+    return refusal
+
+
+async def read_deliveries(
+    endpoint: Endpoint, request: WebhookRequest | None, headers: dict[str, str], body: bytes
+) -> Sequence[Delivery] | Reply:
+    """Raises ``Refusal`` for a bad body. Cancellation waits for a decoding step that has begun."""
+    try:
+        content = await _inflate(endpoint, headers, body) if "content-encoding" in headers else body
+        if request is not None and (interpret := getattr(endpoint.verifier, "interpret", None)):
+            request.content = content
+            return _check_interpretation(interpret(request))  # users' code stays on Trio's thread
+        if len(content) <= INLINE_BYTES:
+            return _parse(endpoint, headers, content)
+        return await trio.to_thread.run_sync(
+            _parse, endpoint, headers, content, limiter=endpoint.decoding
+        )
+    except UnknownCharset as error:
+        raise Refusal("unsupported_encoding", str(error)) from None
+    except ValueError as error:
+        raise Refusal("bad_content", str(error)) from None
+
+
+async def _inflate(endpoint: Endpoint, headers: dict[str, str], body: bytes) -> bytes:
+    encoding = headers["content-encoding"].lower()
+    if encoding in ("", "identity", "utf-8"):  # some senders put the charset here by mistake
+        return body
+    if encoding not in ("gzip", "x-gzip"):
+        raise Refusal("unsupported_encoding", "the only supported Content-Encoding is gzip")
+    if (limit := endpoint.max_body_bytes) <= INLINE_BYTES:
+        content = gunzip(body, limit)
+    else:
+        content = await trio.to_thread.run_sync(gunzip, body, limit, limiter=endpoint.decoding)
+    if content is None:
+        raise endpoint.too_large("the body passed the limit as it was inflated")
+    return content
+
+
+def _check_interpretation(result: object) -> Sequence[Delivery] | Reply:
+    if isinstance(result, Delivery):
+        return (result,)
+    if isinstance(result, Reply):
+        return result
+    raise TypeError(f"interpret must return a Delivery or Reply, not {type(result).__name__}")
+
+
+def _parse(endpoint: Endpoint, headers: dict[str, str], content: bytes) -> Sequence[Delivery]:
+    if endpoint.envelope is not None:
+        return endpoint.envelope.unwrap(headers, content)
+    content_type = parse_content_type(headers.get("content-type"))
+    if endpoint.accept_forms and is_form(content, content_type):
+        return (Delivery(parse_form(content, content_type)),)
+    try:
+        return (Delivery(parse_json(content, content_type)),)
+    except ValueError:
+        if endpoint.accept_non_json:
+            return (Delivery(content_type.decode(content, errors="replace")),)
+        if is_form(content, content_type):
+            raise ValueError("the body is a form; that needs accept_forms=True") from None
+        raise

@@ -10,8 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes
 
-from .bodies import data_fields, parse_json
-from .content_type import ContentType, parse_content_type
+from .bodies import ContentType, data_fields, parse_content_type, parse_json
 from .request import Delivery, Reply
 
 MAX_BATCH = 1000
@@ -129,7 +128,7 @@ def _structured(event: Any) -> dict[str, Any]:
     if event.get("data_base64") is None:
         return event
     data = _from_base64(event["data_base64"], "data_base64")
-    content_type = str(event.get("datacontenttype") or "application/octet-stream")
+    content_type = str(event.get("datacontenttype") or "application/octet-stream")[:512]
     return data_fields(data, parse_content_type(content_type)) | event
 
 

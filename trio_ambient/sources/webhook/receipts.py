@@ -1,8 +1,9 @@
-"""What a sender is told of its runs, and which runs it may read or cancel."""
+"""Receipts: what a sender is told of its runs, and how it waits for, reads or cancels one."""
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import attrs
@@ -12,9 +13,12 @@ from ...errors import AmbientError
 from ...queue.records import RunRecord, result_of
 from ...queue.states import FINAL
 from ...run.handle import RunHandle
-from .refusals import Refusal
+from .http import Refusal
 from .request import Reply
-from .waits import Waits
+
+MAX_WAIT_SECONDS = 30
+
+_WAIT = re.compile(r'(?:^|,)\s*wait\s*=\s*"?(\d{1,100})"?\s*(?:[,;]|$)', re.ASCII | re.IGNORECASE)
 
 STORE_SECONDS = 2.0
 MAX_ERROR_LENGTH = 1000
@@ -22,6 +26,49 @@ MAX_ERROR_LENGTH = 1000
 Receipt = dict[str, Any]
 
 _RUN_ID = re.compile(r"[\w-]{1,100}", re.ASCII)
+
+
+def preferred_wait(headers: Mapping[str, str]) -> int:
+    """Seconds. RFC 7240 has a server ignore a preference that it cannot read."""
+    found = _WAIT.search(headers.get("prefer", ""))
+    return min(int(found[1]), MAX_WAIT_SECONDS) if found else 0
+
+
+class Waits:
+    """The held replies of one server. They may take half of its connections."""
+
+    def __init__(self, max_connections: int) -> None:
+        self._limit = max_connections // 2
+        self._scopes: set[trio.CancelScope] = set()
+        self._releases = 0
+
+    async def until_end(self, handle: RunHandle, seconds: float) -> None:
+        """Return when the run ends or time is up, or at once if no more replies may be held.
+
+        Cancelling leaves the run alone.
+        """
+        if self._releases or len(self._scopes) >= self._limit:
+            return
+        self._scopes.add(scope := trio.move_on_after(seconds))
+        try:
+            with scope, suppress(AmbientError):  # the run's record says how it ended
+                await handle.result()
+        finally:
+            self._scopes.remove(scope)
+
+    def release_all(self) -> None:
+        for scope in self._scopes:
+            scope.cancel("the webhook is stopping")
+
+    @contextmanager
+    def released(self) -> Iterator[None]:
+        """Release the held replies, and hold no others within the block."""
+        self.release_all()
+        self._releases += 1
+        try:
+            yield
+        finally:
+            self._releases -= 1
 
 
 @attrs.frozen
@@ -42,17 +89,17 @@ class Receipts:
     _waits: Waits
 
     async def for_delivery(self, handle: RunHandle | None, wait: float) -> Reply:
-        with trio.move_on_after(STORE_SECONDS) as patience:
+        with trio.move_on_after(STORE_SECONDS) as scope:
             receipt = await self._accepted(handle)
-        if patience.cancelled_caught:
-            receipt = _unread(handle)
+        if scope.cancelled_caught:
+            receipt = _accepted_only(handle)
         if wait and handle is not None and receipt["run"] is not None:
             receipt = await self._after_waiting(handle, wait) or receipt
         return _reply(receipt)
 
     async def for_deliveries(self, handles: Sequence[RunHandle | None]) -> Reply:
         """For a request with many events. It gives no results, which could add up to gigabytes."""
-        receipts = [_unread(handle) for handle in handles]
+        receipts = [_accepted_only(handle) for handle in handles]
         with trio.move_on_after(STORE_SECONDS):
             for place, handle in enumerate(handles):
                 receipts[place] = await self._accepted(handle)
@@ -69,9 +116,9 @@ class Receipts:
         """If this is itself cancelled, the run has been cancelled or is untouched."""
         handle = self._handle(run_id)
         self._check_cancel(await self._own_record(handle))
-        with trio.move_on_after(STORE_SECONDS) as patience:
+        with trio.move_on_after(STORE_SECONDS) as scope:
             await handle.cancel()
-        if patience.cancelled_caught:
+        if scope.cancelled_caught:
             raise Refusal("store_unavailable")
         return await self.get(run_id, wait)
 
@@ -90,12 +137,12 @@ class Receipts:
     async def _accepted(self, handle: RunHandle | None) -> Receipt:
         """Never refuses: the trigger is accepted, and a refusal would have it sent again."""
         if handle is None:
-            return _unread(handle)
+            return _accepted_only(handle)
         try:
             record = await handle.record()
         except AmbientError as error:
             if error.code != "run.not_found":
-                return _unread(handle)
+                return _accepted_only(handle)
         else:
             if self._own_triggers(record):
                 return {"run": record.id, "status": record.status}
@@ -143,7 +190,7 @@ def no_such_run() -> Refusal:
     return Refusal("not_found", "there is no such run, or it has expired")
 
 
-def _unread(handle: RunHandle | None) -> Receipt:
+def _accepted_only(handle: RunHandle | None) -> Receipt:
     return {"run": None if handle is None else handle.id, "status": "accepted"}
 
 

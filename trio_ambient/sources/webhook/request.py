@@ -1,17 +1,22 @@
-"""What a verifier is given, and what it may give back."""
+"""What a verifier is given, what it may give back, and how it is called."""
 
+import inspect
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Collection, Mapping
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
 import attrs
+import trio
 
-from .bodies import parse_json
-from .content_type import ContentType, parse_content_type
+from .bodies import ContentType, parse_content_type, parse_json
 
 _SET_BY_SERVER = ("connection", "content-length", "content-type", "transfer-encoding")
+
+VERIFY_SECONDS = 10.0
+
+T = TypeVar("T")
 
 
 class WebhookRequest:
@@ -139,3 +144,27 @@ class WebhookVerifier(ABC):
     @abstractmethod
     def verify(self, request: WebhookRequest) -> str | Awaitable[str]:
         """Return the principal, or raise ``WebhookRejected``. May be async."""
+
+
+async def answer_handshake(verifier: WebhookVerifier, request: WebhookRequest) -> Reply | None:
+    if (hook := getattr(verifier, "answer_handshake", None)) is None:
+        return None
+    if inspect.isawaitable(reply := hook(request)):
+        reply = await _in_time(reply)
+    if reply is not None and not isinstance(reply, Reply):
+        raise TypeError(f"answer_handshake must return a Reply or None, not {type(reply).__name__}")
+    return reply
+
+
+async def verify(verifier: WebhookVerifier, request: WebhookRequest) -> str:
+    principal = verifier.verify(request)
+    if inspect.isawaitable(principal):
+        principal = await _in_time(principal)
+    if not isinstance(principal, str) or not principal:
+        raise WebhookRejected(f"the verifier gave no principal, but a {type(principal).__name__}")
+    return principal
+
+
+async def _in_time(result: Awaitable[T]) -> T:
+    with trio.fail_after(VERIFY_SECONDS):
+        return await result

@@ -1,20 +1,19 @@
-"""``WebhookServer``: a port that one or more webhook triggers answer on."""
+"""Where webhook triggers answer: on a port of their own, or in the user's ASGI application."""
 
 import ipaddress
 import os
 import socket
 import ssl
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import trio
 
 from ..._nursery import open_plain_nursery
-from ...errors import AmbientError
-from .engines import load_engine
-from .limits import Limits
-from .listener import Listener
-from .routes import Routes
+from ...errors import AmbientError, missing_extra
+from .endpoint import Routes, answer
+from .http import AsgiExchange, ClientLeft, Limits, Message, Receive, Send
+from .listener import Engine, Listener
 
 _DEFAULT = Limits()
 
@@ -62,7 +61,7 @@ class WebhookServer:
         self._port = port
         self._scheme = "http" if tls is None else "https"
         self._routes = Routes(health_path, max_connections)
-        self._listener = Listener(load_engine(engine), self._routes, limits, tls)
+        self._listener = Listener(_load_engine(engine), self._routes, limits, tls)
         self._socket: socket.socket | None = None
         self._running_triggers = 0
         self._accepting = trio.StrictFIFOLock()
@@ -132,6 +131,21 @@ class WebhookServer:
         return self._socket
 
 
+def _load_engine(name: str) -> Engine:
+    """Each engine is imported only when it is chosen."""
+    if name == "hypercorn":
+        from . import hypercorn_engine
+
+        return hypercorn_engine.serve
+    if name == "httptools":
+        try:
+            from . import httptools_engine
+        except ModuleNotFoundError as error:
+            raise missing_extra("fast", "engine='httptools'") from error
+        return httptools_engine.serve
+    raise ValueError(f"engine must be 'hypercorn' or 'httptools', not {name!r}")
+
+
 async def _sleep_forever(on_cancel: Callable[[], None]) -> None:
     """Like ``trio.sleep_forever``, but ``on_cancel`` is called from within ``cancel()`` itself."""
 
@@ -140,3 +154,48 @@ async def _sleep_forever(on_cancel: Callable[[], None]) -> None:
         return trio.lowlevel.Abort.SUCCEEDED
 
     await trio.lowlevel.wait_task_rescheduled(abort)
+
+
+class WebhookMount:
+    """An ASGI application. Pass it to ``WebhookTrigger``s in place of a port, and mount it.
+
+    The host server must run under Trio, in the same thread, and owns the requests' tasks. While
+    a trigger is not running its path answers 503.
+
+    Args:
+        allow_unauthenticated: Let triggers run without a verifier, because the host
+            application checks who calls them.
+    """
+
+    port = url = None
+
+    def __init__(self, *, allow_unauthenticated: bool = False) -> None:
+        self._allow_unauthenticated = allow_unauthenticated
+        self._limits = Limits()
+        self._routes = Routes(None, self._limits.max_connections)
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        """Answer one ASGI call. If cancelled, no reply is sent; the trigger may be accepted."""
+        if scope["type"] == "lifespan":
+            for _ in ("startup", "shutdown"):
+                await send({"type": (await receive())["type"] + ".complete"})
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            exchange = AsgiExchange(scope, receive, send, self._limits)
+            if self._routes.find(exchange.path)[0] is None:
+                exchange.path = exchange.path.removeprefix(scope.get("root_path", ""))
+            with suppress(ClientLeft):
+                await answer(self._routes, exchange)
+
+    def _why_verifier_is_needed(self) -> str | None:
+        if self._allow_unauthenticated:
+            return None
+        return (
+            "a mount cannot know who can reach it: pass `verifier=`, "
+            "or use WebhookMount(allow_unauthenticated=True)"
+        )
+
+    async def _serve(self, task_status: trio.TaskStatus[None]) -> None:
+        task_status.started()
+        await trio.sleep_forever()

@@ -9,13 +9,12 @@ from ...errors import AmbientError
 from ...run.handle import RunHandle
 from ..delivery import Deliver
 from ..source import EventSource
-from . import forms
+from .bodies import require_forms_extra
 from .endpoint import CREDENTIAL_HEADERS, Endpoint
 from .envelopes import ENVELOPES
-from .mount import WebhookMount
 from .receipts import Runs
 from .request import WebhookVerifier
-from .server import WebhookServer
+from .server import WebhookMount, WebhookServer
 
 MAX_BODY_BYTES = 1024 * 1024
 MAX_ENVELOPE_BYTES = MAX_BODY_BYTES * 3 // 2  # as much data in base64, and its attributes
@@ -74,7 +73,7 @@ class WebhookTrigger(EventSource):
         if accept_forms and (envelope is not None or hasattr(verifier, "interpret")):
             raise ValueError("accept_forms has no effect: the envelope or verifier reads the body")
         if accept_forms:
-            forms.require_extra()
+            require_forms_extra()
         if id_header is not None and envelope is not None:
             raise ValueError("id_header has no effect: the envelope gives each trigger its id")
         if not isinstance(port, WebhookServer | WebhookMount):

@@ -7,15 +7,22 @@ from urllib.parse import unquote
 import httptools
 import trio
 
-from .. import http1
-from ..connection import Connection
-from ..exchange import declares_body, decode_headers
-from ..refusals import Refusal
-from ..replies import OK, answer, refuse_without_path
-from ..request import Reply
-from ..routes import Routes
+from .endpoint import OK, Routes, answer, refuse_without_path
+from .http import (
+    CONTINUE,
+    MAX_UNFINISHED_HEAD,
+    Refusal,
+    check_head,
+    declares_body,
+    decode_headers,
+    encode,
+    expects_continue,
+    keeps_alive,
+)
+from .listener import Connection
+from .request import Reply
 
-_ENCODED_OK = http1.encode(OK, "POST", close=False)
+_ENCODED_OK = encode(OK, "POST", close=False)
 
 
 async def serve(connection: Connection, routes: Routes) -> None:
@@ -32,7 +39,7 @@ async def serve(connection: Connection, routes: Routes) -> None:
             connection.idle()
     except Refusal as refusal:
         reply = refuse_without_path(routes, refusal)
-        await reader.stream.send_all(http1.encode(reply, "GET", close=True))
+        await reader.stream.send_all(encode(reply, "GET", close=True))
     except EOFError:
         pass
 
@@ -45,9 +52,9 @@ class _Request:
         self.method = parser.get_method().decode()
         self.version = parser.get_http_version()
         self.headers = decode_headers(fields)
-        http1.check_head(self.method, target, self.version, self.headers)
+        check_head(self.method, target, self.version, self.headers)
         self.path, self.query = _split(target)
-        self.keep_alive = http1.keeps_alive(self.version, self.headers)
+        self.keep_alive = keeps_alive(self.version, self.headers)
         self.body = bytearray()
         self.complete = False
         self._body_was_read = False
@@ -56,8 +63,8 @@ class _Request:
     async def read_body(self, limit: int) -> bytes | None:
         if not self.complete:
             with trio.fail_after(self._reader.connection.limits.body_timeout):
-                if http1.expects_continue(self.version, self.headers):
-                    await self._reader.stream.send_all(http1.CONTINUE)
+                if expects_continue(self.version, self.headers):
+                    await self._reader.stream.send_all(CONTINUE)
                 while not self.complete and len(self.body) <= limit:
                     await self._reader.read()
         self._body_was_read = len(self.body) <= limit
@@ -71,7 +78,7 @@ class _Request:
             await self._reader.stream.send_all(_ENCODED_OK)
         else:
             close = not self.keep_alive
-            await self._reader.stream.send_all(http1.encode(reply, self.method, close=close))
+            await self._reader.stream.send_all(encode(reply, self.method, close=close))
 
 
 class _Reader:
@@ -97,12 +104,12 @@ class _Reader:
         self._bytes_without_progress += len(data)
         while data:
             data = self._feed(data)
-        if self._bytes_without_progress > http1.MAX_UNFINISHED_HEAD:
+        if self._bytes_without_progress > MAX_UNFINISHED_HEAD:
             self._refusal = Refusal("headers_too_large")
 
     def _new_parser(self) -> httptools.HttpRequestParser:
         parser = httptools.HttpRequestParser(self)
-        # The other engine allows those spaces, and `http1.keeps_alive` decides when to close.
+        # The other engine allows those spaces, and `keeps_alive` decides when to close.
         parser.set_dangerous_leniencies(
             lenient_spaces_after_chunk_size=True, lenient_keep_alive=True
         )

@@ -8,18 +8,16 @@ from functools import partial
 
 import trio
 
-from ..errors import AmbientError, missing_extra
-from ..events import TriggerEvent
-from ..sources.backoff import Backoff
-from ..sources.cursor import CursorSource, hold, run_while_holding
-from ..sources.delivery import Deliver
-from ..sources.handover import Handover
-from ..sources.storage import Cursor
-from ._mail_payload import read_mail
+from ...errors import AmbientError, missing_extra
+from ...events import TriggerEvent
+from ...sources.backoff import Backoff
+from ...sources.cursor import CursorSource, Handover, hold, run_while_holding
+from ...sources.delivery import Deliver
+from ...sources.storage import Cursor
+from .message import read_mail
 
 try:
-    from ._imap_folder import Account, Folder, Stamp, open_folder
-    from ._imap_position import Position, end_of, find_again
+    from .folder import Account, Folder, Position, Stamp, end_of, find_again, open_folder
 except ModuleNotFoundError as error:
     raise missing_extra("imap", "MailSource") from error
 

@@ -11,8 +11,8 @@ import httpx2
 import jwt
 import trio
 
-from ....errors import AmbientError
-from ..bodies import parse_json
+from ...errors import AmbientError
+from .bodies import parse_json
 
 logger = logging.getLogger("trio_ambient.triggers.webhook")
 

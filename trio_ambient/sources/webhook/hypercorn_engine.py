@@ -1,14 +1,15 @@
-"""Every use of the undocumented parts of Hypercorn, and of h11, which parses HTTP/1 for it.
+"""HTTP/1.1 and HTTP/2 by Hypercorn's protocol layer: a task for each connection and request.
 
 Hypercorn's own ``serve()`` and ``TCPServer`` are not used. In 0.18, one odd request can crash them
 and the nursery around them; their writes are shielded without a deadline; replying before the
 body is read can deadlock; and a closed client's descriptor is kept for five seconds. So we drive
-the layer below them, which turns bytes into ASGI calls and does no I/O.
+the undocumented layer below them, which turns bytes into ASGI calls and does no I/O.
 """
 
 import re
 import sys
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, cast
 
 import h11
@@ -18,10 +19,23 @@ from hypercorn.events import Closed, Event, RawData
 from hypercorn.protocol import ProtocolWrapper
 from hypercorn.trio.worker_context import WorkerContext
 
-from .. import http1
-from ..asgi import Message
-from ..exchange import declares_body, decode_headers
-from ..refusals import Refusal
+from .endpoint import Routes, answer, refuse_without_path
+from .http import (
+    CONTINUE,
+    MAX_UNFINISHED_HEAD,
+    AsgiExchange,
+    ClientLeft,
+    Message,
+    Refusal,
+    check_head,
+    declares_body,
+    decode_headers,
+    encode,
+    expects_continue,
+)
+from .listener import Connection
+
+_QUEUED_MESSAGES = 10  # pieces of a body that its request's task has not read yet
 
 AppSend = Callable[[Message | None], Awaitable[None]]
 """ASGI's ``send``. Hypercorn also expects ``None``, once the application has returned."""
@@ -36,6 +50,87 @@ _CONFIG.keep_alive_max_requests = sys.maxsize
 _CONFIG.h2_max_concurrent_streams = 16  # each may buffer a whole body
 
 _HEAD = re.compile(rb"[^\r\n]+\r\n((?:[!-9;-~]+:[\t -~\x80-\xff]*\r\n)*)\r\n")
+
+
+async def serve(connection: Connection, routes: Routes) -> None:
+    async with trio.open_nursery() as nursery:
+        await _ConnectionHandler(connection, routes, nursery).read()
+
+
+class _ConnectionHandler:
+    def __init__(self, connection: Connection, routes: Routes, nursery: trio.Nursery) -> None:
+        self._connection = connection
+        self._stream = connection.open_stream()
+        self._routes = routes
+        self._nursery = nursery
+        self._protocol = HttpProtocol(nursery, self._write, self._start_request)
+        self._writing = trio.StrictFIFOLock()
+        self._open_requests = 0
+
+    async def read(self) -> None:
+        try:
+            while data := await self._stream.receive_some():
+                await self._protocol.receive(bytes(data))
+        except Refusal as refusal:
+            if self._protocol.between_requests:
+                reply = refuse_without_path(self._routes, refusal)
+                await self._write(encode(reply, "GET", close=True))
+            else:  # the request's own task replies, and sees this only if it needs more body
+                await self._put_to_newest({"type": "refusal", "refusal": refusal})
+        else:
+            await self._protocol.receive_eof()
+
+    def _start_request(self, scope: Message, send: AppSend) -> AppPut:
+        to_request, from_client = trio.open_memory_channel[Message](_QUEUED_MESSAGES)
+
+        async def put(message: Message) -> None:
+            with suppress(trio.BrokenResourceError):  # it was answered without its body
+                try:
+                    to_request.send_nowait(message)
+                except trio.WouldBlock:
+                    await to_request.send(message)
+
+        self._put_to_newest = put
+        self._open_requests += 1
+        self._connection.busy()
+        self._nursery.start_soon(self._answer, scope, from_client, send, name="webhook request")
+        return put
+
+    async def _answer(
+        self, scope: Message, from_client: trio.MemoryReceiveChannel[Message], send: AppSend
+    ) -> None:
+        invited = False
+
+        async def receive() -> Message:
+            nonlocal invited
+            if not invited and expects_continue(scope["http_version"], exchange.headers):
+                invited = True
+                if self._protocol.body_is_incomplete:
+                    await self._write(CONTINUE)
+            if (message := await from_client.receive())["type"] == "refusal":
+                raise message["refusal"]
+            return message
+
+        async def reply(message: Message) -> None:
+            from_client.close()  # or Hypercorn would wait for room in a queue that nobody reads
+            if "headers" in message and self._connection.others_are_waiting():
+                await self._protocol.stop_after_open_requests()
+                close = (b"connection", b"close")
+                if scope["http_version"] != "2" and close not in message["headers"]:
+                    message["headers"].append(close)
+            await send(message)
+
+        exchange = AsgiExchange(scope, receive, reply, self._connection.limits)
+        with from_client, suppress(ClientLeft):
+            await answer(self._routes, exchange)
+        self._open_requests -= 1
+        if not self._open_requests:
+            self._connection.idle()
+        await send(None)
+
+    async def _write(self, data: bytes) -> None:
+        async with self._writing:
+            await self._stream.send_all(data)
 
 
 class HttpProtocol:
@@ -63,7 +158,7 @@ class HttpProtocol:
             server=unused,
             send=self._on_event,
         )
-        self._parser = _Http1Parser(h11.SERVER, http1.MAX_UNFINISHED_HEAD)
+        self._parser = _Http1Parser(h11.SERVER, MAX_UNFINISHED_HEAD)
         cast(Any, self._protocol.protocol).connection = self._parser
 
     @property
@@ -102,7 +197,7 @@ class HttpProtocol:
 
 
 class _Http1Parser(h11.Connection):
-    """h11, made to accept and refuse the same requests as the other engine."""
+    """h11, made to refuse a request that a proxy in front could read differently."""
 
     between_requests = True
 
@@ -120,9 +215,7 @@ class _Http1Parser(h11.Connection):
             raise Refusal("headers_too_large" if too_large else "malformed_request") from None
 
     def _next_request(self) -> Any:
-        unread = self.trailing_data[0]
-        data = unread.lstrip(b"\r\n")  # some clients send an empty line after a body
-        self._receive_buffer.maybe_extract_at_most(len(unread) - len(data))
+        data = self.trailing_data[0]
         request = super().next_event()
         if not isinstance(request, h11.Request) or data.startswith(b"PRI * HTTP/2.0\r\n\r\n"):
             return request
@@ -132,7 +225,7 @@ class _Http1Parser(h11.Connection):
             raise Refusal("malformed_request")
         headers = decode_headers(line.partition(b":")[::2] for line in head[1].splitlines())
         method, version = request.method.decode(), request.http_version.decode()
-        http1.check_head(method, request.target, version, headers)
+        check_head(method, request.target, version, headers)
         if "upgrade" in (headers or ()) and (method == "GET" or not declares_body(headers)):
             # Hypercorn would switch to h2c or WebSocket. A server is free to decline.
             kept = [(name, value) for name, value in request.headers if name != b"upgrade"]

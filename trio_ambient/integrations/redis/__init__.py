@@ -7,19 +7,18 @@ from functools import partial
 
 import trio
 
-from .._nursery import open_plain_nursery
-from ..errors import missing_extra
-from ..events import TriggerEvent
-from ..sources.backoff import Backoff
-from ..sources.delivery import Deliver
-from ..sources.handover import Handover
-from ..sources.source import EventSource
+from ..._nursery import open_plain_nursery
+from ...errors import missing_extra
+from ...events import TriggerEvent
+from ...sources.backoff import Backoff
+from ...sources.cursor import Handover
+from ...sources.delivery import Deliver
+from ...sources.source import EventSource
 
 try:
     from coredis.response.types import StreamEntry
 
-    from ._redis_group import Consumer, open_consumer
-    from ._redis_server import RedisServer
+    from .client import Consumer, RedisServer, open_consumer
 except ModuleNotFoundError as error:
     raise missing_extra("redis", "RedisStreamSource") from error
 
