@@ -8,7 +8,7 @@ import logging
 
 # A logger's filters do not apply to its children, so each logger is named here.
 _LOGGERS = (
-    *("adk", "asyncio", "console", "mcp", "runtime", "stores", "tools", "usage"),
+    *("adk", "asyncio", "console", "mcp", "models", "runtime", "stores", "tools", "usage"),
     *("triggers", "triggers.cron", "triggers.files", "triggers.webhook"),
 )
 

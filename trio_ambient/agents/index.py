@@ -29,6 +29,7 @@ class SessionIndex:
         self.answers: dict[Id, FunctionResponse] = {}  # by the id of the call
         self.bad_answers: dict[Id, str] = {}  # why a turn's answers do not count, by turn
         self.approvals = ApprovalHistory()
+        self.compactions: dict[tuple[str, Id], Event] = {}  # the latest, by author and branch
         # Maps each turn that brought answers to the piece of work that it continues.
         self._continues: dict[Id, Id] = {}
         # Maps each piece of work to the positions of its events in the session.
@@ -54,7 +55,9 @@ class SessionIndex:
     def catch_up(self, events: list[Event]) -> None:
         for event in events[self.length :]:
             turn = event.invocation_id
-            if is_approval_event(event):
+            if "compaction" in event.actions.extra:
+                self.compactions[event.author, event.branch] = event
+            elif is_approval_event(event):
                 self.approvals.read(event)
             elif event.author != "user":
                 self.call_ids.update(call.id for call in event.function_calls())
