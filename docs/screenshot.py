@@ -9,7 +9,7 @@ from pathlib import Path
 
 import httpx
 
-from tests.console.browser import open_chromium
+from tests.console.chromium import open_chromium
 
 DOCS = Path(__file__).resolve().parent
 SERVICES = ["api", "cache", "db", "mail", "search", "web"]

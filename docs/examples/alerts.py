@@ -43,9 +43,11 @@ async def on_call(ctx):
     if not any(alert_in(trigger).get("severity") == "critical" for trigger in ctx.triggers):
         return f"digest for {digest}"
     try:
-        await ta.current_run().ask(f"Page the on-call about {digest}?")
+        answer = await ta.current_run().ask(f"Page the on-call about {digest}?")
     except ta.AmbientError as refusal:
         return f"no page for {digest}, as {refusal.message}"
+    if answer is not None and str(answer).strip().lower() not in ("yes", "y", "true"):
+        return f"no page for {digest}, as the answer was {answer!r}"
     return f"PAGE for {digest}"
 
 

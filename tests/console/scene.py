@@ -1,14 +1,19 @@
 """Two ambient agents that can be put in every state, under a console on a real port."""
 
+import html
+import re
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import httpx
 import trio
 
 import trio_ambient as ta
 from trio_ambient.console import Console
+from trio_ambient.testing import ScriptedModel
 
 MARKUP = '<script>document.title = "ran"</script><img src=x>'
+TOKEN = "open sesame, if you please"
 
 
 async def refund(order: str, amount: float) -> str:
@@ -35,6 +40,7 @@ class Clerk:
 class Scene:
     def __init__(self, store):
         self.broken = True
+        self.attempts = []  # the id of each attempt's run
         self.released = trio.Event()
         self.webhook = ta.WebhookTrigger(0, "/jobs", name="hook")
         self.jobs = ta.AmbientAgent.from_handler(
@@ -57,6 +63,7 @@ class Scene:
 
     async def do_job(self, trigger):
         job = trigger.payload
+        self.attempts.append(ta.current_run().id)
         if "hold" in job:
             await self.hold(job["hold"])
         if "fail" in job and self.broken:
@@ -78,10 +85,14 @@ class Scene:
         return (await self.support.approvals(run_id=run_id))[0]
 
     async def until(self, handle, status):
-        with trio.fail_after(20):
-            while (await handle.record()).status != status:  # noqa: ASYNC110
-                await trio.sleep(0.01)
-        return handle.id
+        return await until(handle, status)
+
+
+async def until(handle, status):
+    with trio.fail_after(20):
+        while (await handle.record()).status != status:  # noqa: ASYNC110
+            await trio.sleep(0.01)
+    return handle.id
 
 
 @asynccontextmanager
@@ -95,6 +106,54 @@ async def open_scene(store=None, **options):
         async with client_of(scene.url) as scene.client:
             yield scene
         nursery.cancel_scope.cancel()
+
+
+@asynccontextmanager
+async def open_agent(agent_or_handler, *sources, **options):
+    """One ambient agent, and a client of its console."""
+    is_agent = isinstance(agent_or_handler, ta.Agent)
+    make = ta.AmbientAgent.from_agent if is_agent else ta.AmbientAgent.from_handler
+    ambient = make(agent_or_handler, sources, **options)
+    async with trio.open_nursery() as nursery, mounted(Console(ambient)) as client:
+        await nursery.start(ambient.run)
+        yield ambient, client
+        nursery.cancel_scope.cancel()
+
+
+@asynccontextmanager
+async def open_booking(store, tool, args):
+    """A run that waits for approval of one call of `tool`."""
+
+    async def what_ran():
+        await handle.result()
+        return model.requests[-1].contents[-1].parts[0].function_response.response["ran"]
+
+    model = ScriptedModel(ta.FunctionCall(tool.__name__, args), "Done.")
+    agent = ta.LlmAgent("desk", model, tools=[ta.FunctionTool(tool, needs_approval=True)])
+    async with open_agent(agent, store=store) as (ambient, client), trio.open_nursery() as nursery:
+        await until(handle := await ambient.submit("Please book it."), "suspended")
+        [approval] = await ambient.approvals()
+        url = await nursery.start(Console(ambient).serve, 0)
+        yield SimpleNamespace(url=url, client=client, approval=approval, what_ran=what_ran)
+        nursery.cancel_scope.cancel()
+
+
+def mounted(app):
+    return client_of("http://localhost", transport=httpx.ASGITransport(app))
+
+
+def listed(page):
+    return re.findall(r'<tr id="(e-[^"]+)"', page.text)
+
+
+def text_of(page):
+    """What a person would read, on one line."""
+    return " ".join(html.unescape(re.sub(r"<[^>]+>", " ", page.text)).split())
+
+
+def link_in(page, label):
+    found = re.search(rf'href="([^"]+)">{label}', page.text)
+    return found and html.unescape(found[1])
 
 
 def client_of(url, **options):

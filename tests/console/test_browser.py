@@ -1,86 +1,17 @@
 """Each screen and action in Chromium. Playwright has the main thread, so Trio gets another."""
 
 import re
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import partial
 
 import pytest
-import trio
 
-from .browser import find_chromium, open_chromium
-from .scene import MARKUP, open_scene
-
-expect = pytest.importorskip("playwright.sync_api", reason="needs: pip install playwright").expect
-expect.set_options(timeout=20_000)
-
-PHONE = {"width": 360, "height": 740}
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if find_chromium() is None:
-        pytest.skip("needs Chromium: apt-get install chromium")
-    with open_chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    """Any error in the browser fails the test, unless it has text that is in `page.expected`.
-
-    Name it after `scene`, so that it closes while the console still answers.
-    """
-    errors = []
-    with browser.new_context() as context:
-        context.on("console", lambda m: m.type == "error" and errors.append(m.text))
-        context.on("weberror", lambda error: errors.append(str(error.error)))
-        page = context.new_page()
-        page.expected = []
-        yield page
-    assert [error for error in errors if not any(text in error for text in page.expected)] == []
-
-
-@contextmanager
-def scene_in_thread(store=None, **options):
-    started = Future()
-
-    async def main():
-        async with open_scene(store, **options) as scene:
-            token = trio.lowlevel.current_trio_token()
-            scene.call = lambda fn, *a, **k: trio.from_thread.run(
-                partial(fn, *a, **k), trio_token=token
-            )
-            with trio.CancelScope() as scope:
-                started.set_result((scene, partial(token.run_sync_soon, scope.cancel)))
-                await trio.sleep_forever()
-
-    with ThreadPoolExecutor(1) as pool:
-        ended = pool.submit(trio.run, main)
-        scene, stop = started.result(30)
-        try:
-            yield scene
-        finally:
-            stop()
-            ended.result()
+from .browser import PHONE, expect, fits, press, says, scene_in_thread, shows
+from .scene import MARKUP, TOKEN
 
 
 @pytest.fixture(params=["memory", "sqlite"])
 def scene(request, tmp_path):
     with scene_in_thread(tmp_path / "ambient.db" if request.param == "sqlite" else None) as scene:
         yield scene
-
-
-def press(page, name, role="button"):
-    page.get_by_role(role, name=name, exact=True).click()
-
-
-def shows(page, text):
-    expect(page.locator("main")).to_contain_text(text)
-
-
-def fits(page):
-    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
 def test_the_overview_is_live_and_keeps_the_focus(scene, page):
@@ -139,10 +70,10 @@ def test_dead_letters_one_at_a_time_and_in_bulk(scene, page):
     press(page, "Discard selected")
     assert scene.call(scene.jobs.inspector.statistics).dead == 3
     press(page, "Discard 1 dead letter")
-    press(page, "Back to the dead letters", "link")
+    says(page, "1 dead letter discarded")
     press(page, "Retry all", "link")
     press(page, "Retry 2 dead letters")
-    shows(page, "2 queued again")
+    says(page, "2 dead letters queued again")
     for run_id, status in zip(dead[2:], ("cancelled", "completed", "completed"), strict=True):
         scene.call(scene.until, scene.jobs.handle(run_id), status)
 
@@ -163,35 +94,40 @@ def test_deciding_on_a_phone(scene, page):
     page.get_by_label("Your name").fill("day shift")
     page.keyboard.press("Enter")
     assert scene.call(scene.support.approval, plain.id).status == "open"
-    press(page, "Approve as asked")
+    press(page, "Approve")
     shows(page, "Approved by day shift")
     assert outcome(plain) == "Outcome: refunded 120 on A-17"
 
     page.goto(f"{scene.url}/approvals/{edited.id}")
-    page.get_by_text("Edit the arguments").click()
-    page.get_by_label("Arguments as JSON").fill('{"order": "A-17", "amount": "half"}')
-    press(page, "Approve with these")
-    shows(page, "amount: 'half' is not of type 'number'")
-    page.get_by_label("Arguments as JSON").fill('{"order": "A-17", "amount": 60}')
-    press(page, "Approve with these")
-    shows(page, "Approved by day shift")
+    page.get_by_label("amount").fill("")
+    press(page, "Approve")
+    shows(page, "'amount' is a required property")
+    page.get_by_label("amount").fill("60")
+    press(page, "Approve")
+    shows(page, "Edited and approved by day shift")
     assert outcome(edited) == "Outcome: refunded 60 on A-17"
 
     page.goto(f"{scene.url}/approvals/{rejected.id}")
-    page.get_by_text("Reject, with a reason").click()
     page.get_by_label("Reason").fill("it was delivered")
+    press(page, "Approve")
+    shows(page, "Nothing was decided. You gave a reason to reject")
     press(page, "Reject")
     assert "it was delivered" in outcome(rejected)
 
     page.goto(f"{scene.url}/approvals/{stale.id}")
     scene.call(stale.reject, by="night shift")
-    press(page, "Approve as asked")
+    press(page, "Approve")
     shows(page, "night shift decided first, and rejected it")
 
     page.goto(f"{scene.url}/runs/{edited.run_id}")
     for text in ("Calls refund", "Result of refund", "Sets state", "1,800 in, 200 out", "$0.24"):
         shows(page, text)
-    expect(page.locator(".step.person")).to_contain_text(["Asks a person", "The call is approved"])
+    expect(page.locator(".step.person")).to_contain_text(
+        ["Asks a person to approve refund", "Edited and approved by day shift: refund"]
+    )
+    expect(page.locator("#approvals")).to_contain_text(
+        re.compile(r'"amount": 60.*by day shift', re.S)
+    )
     expect(page.locator(".step.response")).to_have_count(1)
     expect(page.locator(".said:not(:has(*))")).to_have_count(0)
     for path in ("", "runs", f"runs/{edited.run_id}", "approvals", "schedules", "submit", "tasks"):
@@ -225,21 +161,80 @@ def test_submitting_answering_schedules_and_tasks(scene, page):
     held = scene.call(scene.job, "running", hold=1)
     press(page, "Tasks", "link")
     shows(page, "Event.wait in Scene.hold")
-    press(page, held[-8:], "link")
+    page.locator("#tree").get_by_role("link", name=held[-8:]).click()
     shows(page, held)
 
 
 def test_signing_in_leads_back_and_a_stop_is_noticed(page):
     page.expected += ["401 (", "ERR_CONNECTION"]
-    with scene_in_thread(token="open sesame") as scene:
-        page.goto(f"{scene.url}/schedules")
-        for token, text in (("guess", "That is not the token"), ("open sesame", "yearly")):
+    with scene_in_thread(token=TOKEN) as scene:
+        page.goto(f"{scene.url}/schedules?queue=jobs")
+        for token, text in (("guess", "That is not the token"), (TOKEN, "yearly")):
             page.get_by_label("Token").fill(token)
             press(page, "Sign in")
             shows(page, text)
-        assert page.url == f"{scene.url}/schedules"
+        assert page.url == f"{scene.url}/schedules?queue=jobs"
         assert "sesame" not in str(page.context.cookies())
     expect(page.get_by_role("alert")).to_contain_text("The console does not answer")
+
+
+def test_two_consoles_of_one_host_sign_in_and_out_apart(page):
+    page.expected += ["401 ("]
+    with scene_in_thread(token=TOKEN) as first, scene_in_thread(token=TOKEN[::-1]) as second:
+        for scene, token in ((first, TOKEN), (second, TOKEN[::-1])):
+            page.goto(scene.url)
+            page.get_by_label("Token").fill(token)
+            press(page, "Sign in")
+        press(page, "Sign out")
+        says(page, "You have signed out")
+        page.goto(f"{second.url}/runs")
+        shows(page, "Sign in")
+        page.goto(f"{first.url}/runs")
+        shows(page, "No runs yet")
+        page.context.clear_cookies()
+        expect(page.get_by_role("alert")).to_contain_text("Your sign-in has lapsed")
+        page.close()
+
+
+def test_ticks_stay_with_their_runs(scene, page):
+    def ticked():
+        return {box.input_value() for box in page.locator("tbody input:checked").all()}
+
+    oldest, middle, newest = [scene.call(scene.job, "dead", fail=f"order {n}") for n in range(3)]
+    page.goto(f"{scene.url}/runs?status=dead")
+    for run_id in (oldest, middle):
+        page.get_by_label(f"Select run {run_id[-8:]}").check()
+    expect(page.locator("#live")).to_have_text("Paused")
+    press(page, newest[-8:], "link")
+    scene.broken = False
+    press(page, "Retry")
+    says(page, "queued again")
+    page.go_back()
+    page.go_back()
+    expect(page.locator("tbody tr")).to_have_count(2)
+    assert ticked() == {oldest, middle}
+    page.reload()
+    assert ticked() == {oldest, middle}
+    press(page, "Discard selected")
+    expect(page.locator(".items li")).to_contain_text(
+        ['{"fail": "order 1"}', '{"fail": "order 0"}']
+    )
+    press(page, "Discard 2 dead letters")
+    says(page, "2 dead letters discarded")
+    assert scene.call(scene.jobs.handle(newest).record).status == "completed"
+
+
+def test_long_names_are_whole_and_an_action_keeps_the_scroll(scene, page):
+    names = [f"{'the-nightly-report-of-' * 4}{n:02}" for n in range(25)]
+    for name in names:
+        scene.call(scene.jobs.schedules.add, name, "0 0 1 1 *")
+    page.goto(f"{scene.url}/schedules")
+    cell = page.get_by_role("cell", name=names[-1], exact=True)
+    assert cell.evaluate("cell => cell.scrollWidth <= cell.clientWidth")
+    press(page, f"Pause {names[-1]}")
+    says(page, "is paused")
+    expect(cell).to_be_in_viewport()
+    assert page.evaluate("scrollY") > 500
 
 
 def test_a_database_outage_gives_a_message_and_then_passes(page, cluster, monkeypatch):

@@ -7,26 +7,27 @@ import subprocess
 import sys
 from functools import partial
 
-import httpx
 import trio
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
 import trio_ambient as ta
-from tests.cli.command import COMMAND, Service, command
-from tests.harness import until_totals
+from tests.cli.command import COMMAND, Service, command, service
+from tests.harness import Manual, until_totals
 from trio_ambient.console import Console
 
-from .scene import client_of, open_scene
-
-
-def mounted(app):
-    return client_of("http://localhost", transport=httpx.ASGITransport(app))
-
-
-def listed(page):
-    return re.findall(r'<tr id="(e-[^"]+)"', page.text)
+from .scene import (
+    TOKEN,
+    client_of,
+    link_in,
+    listed,
+    mounted,
+    open_agent,
+    open_scene,
+    text_of,
+    until,
+)
 
 
 async def test_paging_over_memory_and_a_store_lists_each_run_once(tmp_path):
@@ -39,8 +40,7 @@ async def test_paging_over_memory_and_a_store_lists_each_run_once(tmp_path):
                 for _ in range(3):
                     page = await client.get(path)
                     found += listed(page)
-                    older = re.search(r'href="([^"]+)">Older', page.text)
-                    path = older and older[1].replace("&amp;", "&")
+                    path = link_in(page, "Older")
                 assert (sorted(found), path) == (sorted(ids), None)
                 assert listed(await client.get("/runs?queue=other")) == ids[2::3][::-1]
                 assert "jobs (2)" in (await client.get("/")).text
@@ -53,6 +53,130 @@ async def test_finding_by_trigger_id_number_and_tenant():
         for query in ({"find": "1"}, {"tenant": "acme", "source": "submit"}):
             assert listed(await scene.client.get("/runs", params=query)) == [wanted]
         assert (await scene.client.get("/runs", params={"find": "#2"})).url.path == f"/runs/{other}"
+        namesake = (await scene.refund()).run_id
+        assert listed(await scene.client.get("/runs", params={"find": "#1"})) == [wanted, namesake]
+        page = await scene.client.get("/runs", params={"find": "#1", "queue": "support"})
+        assert page.url.path == f"/runs/{namesake}"
+
+
+async def nothing(trigger):
+    pass
+
+
+async def test_a_batch_names_each_source_and_shows_the_trigger_that_was_searched_for():
+    mail, batch = Manual("mail"), ta.Batch(31)
+    async with open_agent(nothing, mail, key=lambda _: 1, batch=batch) as (ambient, client):
+        first = await ambient.submit("the needle", id="wanted")
+        for n in range(30):
+            await mail.send(n)
+        await first.result()
+        found = await client.get("/runs", params={"find": "wanted"})
+        assert "mail \N{MULTIPLICATION SIGN}30, submit \N{MULTIPLICATION SIGN}1" in text_of(found)
+        assert "the needle" not in (await client.get(f"/runs/{first.id}")).text
+        [link] = re.findall(r'href="(/runs/e-[^"]+)"', found.text)
+        assert "the needle" in (await client.get(link)).text
+
+
+async def test_retry_all_searches_past_the_runs_that_do_not_match(tmp_path):
+    async def fail_some(trigger):
+        if trigger.payload["fail"]:
+            raise ValueError("no")
+
+    options = {"store": tmp_path / "a.db", "tenants": ta.Tenants(lambda t: t.payload["tenant"])}
+    async with open_agent(fail_some, **options) as (ambient, client):
+        wanted = await ambient.submit({"tenant": "a", "fail": True})
+        async with trio.open_nursery() as nursery:
+            for n in range(1100):
+                nursery.start_soon(ambient.submit, {"tenant": "ab"[n % 2], "fail": n % 2})
+        await until_totals(ambient.inspector, 60, dead=551, completed=550)
+        assert listed(await client.get("/runs?status=dead&tenant=a")) == [wanted.id]
+        assert (
+            "Retry 1 dead letter?" in (await client.get("/dead-letters/retry?all=1&tenant=a")).text
+        )
+
+
+async def test_a_form_that_is_sent_twice_at_once_acts_once_and_reports_no_failure(location_or_none):
+    async def twice(path, **form):
+        async def send():
+            pages.append(await scene.client.post(path, data=form))
+
+        pages = []
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(send)
+            nursery.start_soon(send)
+        for page in pages:
+            assert page.status_code == 200
+            assert not re.search("Nothing was|left alone|not recorded", page.text)
+        return pages
+
+    async with open_scene(location_or_none) as scene:
+        dead = await scene.job("dead", fail="again and again")
+        await twice(f"/runs/{dead}", do="retry", failures=1)
+        await until(scene.jobs.handle(dead), "dead")
+        await twice("/dead-letters/retry", run=f"{dead} 2")
+        await until(scene.jobs.handle(dead), "dead")
+        assert scene.attempts == [dead] * 3
+        stale = await scene.client.post(f"/runs/{dead}", data={"do": "discard", "failures": 1})
+        assert "it has been retried since you saw it" in stale.text
+        await twice(f"/runs/{dead}", do="discard", failures=3)
+        first, second = await twice("/submit", queue="jobs", payload="{}", form_id="one page")
+        assert first.url.path == second.url.path
+        await twice(f"/approvals/{(await scene.refund()).id}", decision="approve", arg1="60")
+
+
+async def test_a_used_id_is_said_to_be_used():
+    async with open_scene() as scene:
+        form = {"queue": "jobs", "id": "7", "payload": '{"give": 1}'}
+        assert "The payload was queued" in (await scene.client.post("/submit", data=form)).text
+        assert "already have this run" in (await scene.client.post("/submit", data=form)).text
+        page = await scene.client.post("/submit", data=form | {"payload": '{"give": 2}'})
+        assert page.status_code == 409
+        assert "that id was used before, for another payload" in page.text
+        assert '{"give": 2}' in text_of(page)
+
+
+async def test_the_task_page_lists_the_runs_among_many_other_tasks():
+    async def hold(trigger):
+        await trio.sleep_forever()
+
+    async with open_agent(hold, max_concurrent_triggers=100) as (ambient, client):
+        held = [await until(await ambient.submit(n), "running") for n in range(70)]
+        ambient.request_drain()
+        page = await client.get("/tasks")
+        assert "70 runs under way" in page.text
+        assert "The runs below have yet to end" in page.text
+        assert min(held) in page.text.partition('id="runs"')[2].partition("</section>")[0]
+
+
+STUBBORN = """
+import trio, trio_ambient as ta
+
+async def stubborn(trigger):
+    try:
+        yield "started"
+        await trio.sleep_forever()
+    finally:
+        with trio.CancelScope(shield=True):
+            print("cleaning up", flush=True)
+            while not await trio.Path("release").exists():
+                await trio.sleep(0.05)
+
+app = ta.AmbientAgent.from_handler(stubborn)
+"""
+
+
+async def test_the_console_stays_up_while_a_cancelled_run_holds_the_process(tmp_path):
+    (tmp_path / "app.py").write_text(STUBBORN)
+    async with service("app.py", "--console-port", 0, cwd=tmp_path) as run:
+        async with client_of((await run.line_with("the console is at")).split()[-1]) as client:
+            await client.post("/submit", data={"queue": "stubborn", "payload": "1"})
+            for before_the_signal in ("started", "draining"):
+                await run.line_with(before_the_signal)
+                run.process.send_signal(signal.SIGINT)
+            await run.line_with("cleaning up")
+            assert "1 run under way" in (await client.get("/tasks")).text
+        (tmp_path / "release").touch()
+        assert await run.process.wait() == 130
 
 
 async def test_each_mistake_is_named():
@@ -66,17 +190,17 @@ async def test_each_mistake_is_named():
             ("/runs?status=asleep", None, 400, "Status is one of"),
             ("/runs?before=x", None, 400, "out of date"),
             ("/runs?before=-5.-", None, 400, "number of a run"),
-            (f"/runs/{done}/retry", {}, 409, "not a dead letter"),
-            (f"/runs/{done}/cancel", {}, 409, "already ended"),
+            (f"/runs/{done}", {"do": "retry"}, 200, "Nothing was changed: it is not a dead letter"),
+            (f"/runs/{done}", {"do": "cancel"}, 200, "already ended"),
             ("/dead-letters/retry", {"run": done}, 200, "1 left alone"),
-            ("/schedules/pause?queue=jobs&name=x", {}, 404, "no schedule"),
+            ("/schedules?of=jobs&name=x", {"do": "pause"}, 404, "no schedule"),
             ("/submit", {"queue": "x", "payload": "1"}, 404, "no queue"),
             ("/submit", {"queue": "jobs", "payload": "NaN"}, 400, "must be JSON"),
             ("/submit", {"queue": "jobs", "payload": "{}", "delay": "-1"}, 400, "0 or more"),
             ("/submit", {"queue": "jobs", "payload": '{"ignore": 1}'}, 409, "filtered out"),
-            ("/submit", {"payload": "x" * 4_200_000}, 413, "too large"),
-            (decide, {"decision": "edit", "args": "null"}, 400, "must be a JSON object"),
-            (decide, {}, 400, "approve, edit or reject"),
+            ("/submit", {"payload": "x" * 6_300_000}, 413, "too large"),
+            (decide, {"decision": "approve", "arg1": "half"}, 400, "amount: it must be JSON"),
+            (decide, {}, 400, "approve or reject"),
         ]:
             page = await scene.client.request("GET" if form is None else "POST", path, data=form)
             assert (page.status_code, text in page.text) == (status, True), (path, text)
@@ -97,8 +221,8 @@ async def test_metrics_have_no_label_from_a_sender(location_or_none):
     assert samples["runs", "dead", "jobs"] == samples["runs", "support", "suspended"] == 1
     assert samples["triggers_total", "failed", "jobs"] == samples[("queues_readable",)] == 1
     assert samples["webhook_refusals_total", "hook", "jobs", "method_not_allowed"] == 1
-    assert samples["budget_spent", "support", "tokens"] == 1000
-    assert samples["budget_limit", "support", "usd"] == 2
+    assert samples["budget_spent_tokens", "support"] == 1000
+    assert samples["budget_limit_usd", "support"] == 2
     assert "from a sender" not in text
 
 
@@ -128,8 +252,9 @@ async def test_a_store_alone_under_a_prefix(location):
 async def test_an_agents_console_reaches_no_other_queue_of_its_store(tmp_path):
     async with open_scene(tmp_path / "a.db") as scene, mounted(Console(scene.jobs)) as client:
         approval = await scene.refund()
-        for path in (f"/approvals/{approval.id}", f"/runs/{approval.run_id}/cancel"):
-            assert (await client.post(path, data={"decision": "approve"})).status_code == 404
+        for path in (f"/approvals/{approval.id}", f"/runs/{approval.run_id}"):
+            form = {"decision": "approve", "do": "cancel"}
+            assert (await client.post(path, data=form)).status_code == 404
 
 
 async def test_the_command_serves_a_store_until_a_signal(tmp_path):
@@ -138,16 +263,28 @@ async def test_the_command_serves_a_store_until_a_signal(tmp_path):
     code, _, error = await command("console", "--store", path, "--host", "0.0.0.0", "--port", 0)
     assert (code, "TRIO_AMBIENT_CONSOLE_TOKEN" in error) == (1, True)
 
-    arguments = [*COMMAND, "console", "--store", path, "--port", "0", "--read-only"]
-    options = {"stdout": subprocess.PIPE, "env": os.environ | {"TRIO_AMBIENT_CONSOLE_TOKEN": "t"}}
+    arguments = [
+        *COMMAND,
+        "console",
+        "--store",
+        path,
+        "--port",
+        "0",
+        "--read-only",
+        "--prefix",
+        "ops/",
+    ]
+    options = {"stdout": subprocess.PIPE, "env": os.environ | {"TRIO_AMBIENT_CONSOLE_TOKEN": TOKEN}}
     async with trio.open_nursery() as nursery:
         process = await nursery.start(partial(trio.run_process, arguments, **options))
         url = (await Service(process).line_with("the console is at")).split()[-1]
         async with process.stdout, client_of(url) as client:
             assert (await client.get("/runs")).status_code == 401
-            client.headers["authorization"] = "Bearer t"
+            client.headers["authorization"] = f"Bearer {TOKEN}"
             assert listed(await client.get("/runs")) == [run.id]
-            assert (await client.post(f"/runs/{run.id}/cancel")).status_code == 403
+            assert (await client.post(f"/runs/{run.id}")).status_code == 403
+            stripped_by_a_proxy = await client.get(f"{url.removesuffix('/ops')}/runs")
+            assert f'href="/ops/runs/{run.id}"' in stripped_by_a_proxy.text
             process.send_signal(signal.SIGTERM)
             assert await process.wait() == 0
 

@@ -11,7 +11,7 @@ import trio
 import trio_ambient as ta
 from trio_ambient.console import Console
 
-from .scene import MARKUP, client_of, open_scene
+from .scene import MARKUP, TOKEN, client_of, mounted, open_scene
 
 
 @pytest.mark.parametrize(
@@ -42,29 +42,50 @@ async def test_a_remote_client_of_a_mounted_console_cannot_pose_as_local():
 async def test_another_host_needs_a_token():
     with pytest.raises(ta.AmbientError, match=r"console\.needs_token"):
         await Console().serve(0, host="0.0.0.0")
-    with pytest.raises(ValueError, match="not empty"):
-        Console(token="")
+    with pytest.raises(ValueError, match="at least 16 characters"):
+        Console(token="7")
 
 
 async def test_a_token_is_needed_everywhere_and_is_never_shown(caplog, monkeypatch):
     caplog.set_level(logging.DEBUG, "trio_ambient")
-    async with open_scene(token="sesame") as scene:
+    async with open_scene(token=TOKEN) as scene:
         client, dead = scene.client, await scene.job("dead", fail="no")
         for wrong in ({}, {"authorization": "Bearer x"}, {"cookie": "trio_ambient_console=9.0"}):
             for path in ("/", "/metrics", "/tasks?token=sesame", f"/runs/{dead}"):
                 assert (await client.get(path, headers=wrong)).status_code == 401
-            assert (await client.post(f"/runs/{dead}/discard", headers=wrong)).status_code == 401
-        right = {"authorization": "Bearer sesame", "host": "console.example"}
+            assert (await client.post(f"/runs/{dead}", headers=wrong)).status_code == 401
+        right = {"authorization": f"Bearer {TOKEN}", "host": "console.example"}
         assert (await client.get("/metrics", headers=right)).status_code == 200
 
-        form = {"token": "sesame", "back": "//console.example/\\x"}
-        reply = await client.post("/sign-in", data=form, follow_redirects=False)
-        assert reply.headers["location"] == "/console.example/%5Cx"
+        form, odd_path = {"token": TOKEN}, f"{scene.url}//console.example/%5Cx?a=1"
+        reply = await client.post(odd_path, data=form, follow_redirects=False)
+        assert reply.headers["location"] == "/console.example/%5Cx?a=1"
         assert "HttpOnly" in reply.headers["set-cookie"]
         assert (await client.get("/")).status_code == 200
         monkeypatch.setattr("trio_ambient.console.access.SIGNED_IN_SECONDS", -1)
-        assert (await client.post("/sign-in", data={"token": "sesame"})).status_code == 401
+        assert (await client.post("/", data=form)).status_code == 401
     assert "sesame" not in caplog.text + repr(vars(scene.console))
+
+
+async def test_wrong_tokens_are_logged_and_then_refused_for_a_minute(caplog, mock_clock):
+    mock_clock.rate = 1
+    right = {"authorization": f"Bearer {TOKEN}"}
+    async with mounted(console := Console(token=TOKEN)) as guesser, mounted(console) as signed_in:
+        await signed_in.post("/", data={"token": TOKEN})
+        replies = [await guesser.post("/", data={"token": f"guess {n}"}) for n in range(12)]
+        assert [reply.status_code for reply in replies] == [401] * 10 + [429] * 2
+        assert caplog.text.count("a wrong console token came from 127.0.0.1") == 10
+        assert "guess" not in caplog.text
+        assert (await guesser.get("/", headers=right)).headers["retry-after"] == "60"
+        assert (await signed_in.get("/")).status_code == 200
+        mock_clock.jump(61)
+        assert (await guesser.get("/", headers=right)).status_code == 200
+
+
+async def test_a_link_cannot_make_up_a_notice():
+    async with mounted(Console()) as client:
+        page = await client.get("/", params={"notice": "All is well", "proof": "\xe9"})
+        assert (page.status_code, "All is well" in page.text) == (200, False)
 
 
 @pytest.mark.parametrize(
@@ -81,13 +102,14 @@ async def test_no_change_is_made_from_another_site_or_when_read_only(options, he
     async with open_scene(**options) as scene:
         dead, approval = await scene.job("dead", fail="no"), await scene.refund()
         await scene.jobs.schedules.add("nightly", "0 0 1 1 *")
-        form = {"run": dead, "decision": "approve", "queue": "jobs", "payload": "{}"}
+        form = {"run": f"{dead} 1", "decision": "approve", "queue": "jobs", "payload": "{}"}
+        form |= {"do": "cancel"}
         for path in (
-            f"/runs/{dead}/discard",
-            f"/runs/{approval.run_id}/cancel",
+            f"/runs/{dead}",
+            f"/runs/{approval.run_id}",
             "/dead-letters/discard",
             f"/approvals/{approval.id}",
-            "/schedules/pause?queue=jobs&name=nightly",
+            "/schedules?of=jobs&name=nightly",
             "/submit",
         ):
             assert (await scene.client.post(path, data=form, headers=headers)).status_code == 403
@@ -122,7 +144,7 @@ async def test_the_tree_shows_what_holds_a_drain_and_no_variables():
         held = await scene.job("running", hold="a secret")
         scene.jobs.request_drain()
         page = (await scene.client.get("/tasks")).text
-        holding = page.partition('id="draining"')[2].partition("</section>")[0]
+        holding = page.partition('id="runs"')[2].partition("</section>")[0]
         assert held in holding
         assert "Scene.hold" in holding
         assert "a secret" not in page

@@ -56,6 +56,17 @@ async def test_its_console_has_something_on_every_screen(tmp_path):
             await client.post(f"/approvals/{approval.id}", data=refusal)
             await run.line_with("no page for payments")
             page = (await client.get(f"/runs/{approval.run_id}")).text
-            assert all(text in page for text in ("Asks a person", "Not approved", "a known fault"))
+            assert all(
+                text in page for text in ("Asks a person", "Rejected by console", "a known fault")
+            )
+            alert = '{"service": "db", "severity": "critical", "text": "down"}'
+            await client.post("/submit", data={"queue": "on_call", "payload": alert})
+            async with open_store(tmp_path / "ambient.db") as store:
+                with trio.fail_after(30):
+                    while not (waiting := await store.approvals()):  # noqa: ASYNC110
+                        await trio.sleep(0.05)
+            no = {"decision": "approve", "answer": "no"}
+            await client.post(f"/approvals/{waiting[0].id}", data=no)
+            await run.line_with("no page for db: down (1), as the answer was 'no'")
             run.process.send_signal(signal.SIGINT)  # with a connection still open
             assert await run.process.wait() == 0

@@ -1,16 +1,19 @@
-"""``trio-ambient schedules``."""
+"""``trio-ambient schedules`` and ``cron``."""
 
+import itertools
 from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
 from typing import Any
 
 import attrs
 import click
 
-from ..sources.cron import MissedTickPolicy, Schedule
+from ..errors import AmbientError
+from ..sources.cron import CronTrigger, MissedTickPolicy, Schedule
 from ..sources.cron.schedules import schedule_not_found
 from ..stores import Store
 from .store_command import json_value, store_command, table
-from .terminal import json_line, one_line
+from .terminal import failure, json_line, json_option, one_line
 
 
 @click.group()
@@ -103,3 +106,18 @@ def _done(name: str, what: str, as_json: bool) -> list[str]:
 
 def _as_dict(schedule: Schedule) -> dict[str, Any]:
     return attrs.asdict(schedule) | {"missed_tick_policy": schedule.missed_tick_policy.value}
+
+
+@click.command()
+@click.argument("expression")
+@click.option("--timezone", default="UTC", show_default=True, help="Such as Europe/Madrid.")
+@click.option("-n", "--count", type=click.IntRange(1, 10_000), default=5, show_default=True)
+@json_option
+def cron(expression: str, timezone: str, count: int, as_json: bool) -> None:
+    """Print the next ticks of a cron EXPRESSION."""
+    try:
+        trigger = CronTrigger(expression, timezone=timezone)
+    except (AmbientError, ValueError) as error:
+        raise failure(error) from error
+    for tick in itertools.islice(trigger.ticks_after(datetime.now(UTC)), count):
+        click.echo(json_line({"tick": tick}) if as_json else f"{tick.isoformat()} {tick:%A}")

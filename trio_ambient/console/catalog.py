@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import trio
+
 from ..ambient import AmbientAgent
 from ..errors import AmbientError
 from ..inspector import Inspector
@@ -14,6 +16,7 @@ from ..run.approval import Approval
 from ..stores import Store, StoreQueue
 
 MAX_QUEUES = 100
+_SEARCH_SECONDS = 3.0
 
 PageCursor = Sequence[int | None]
 """For each location, the ``before`` of its next page. ``None`` is its start, and 0 its end."""
@@ -41,6 +44,14 @@ class RunLocation(NamedTuple):
     def has(self, queue: str | None) -> bool:
         return isinstance(self.runs, Store) or queue in (None, self.runs.queue)
 
+    async def get_run(self, reference: int | str) -> RunRecord | None:
+        try:
+            return await self.runs.get_run(reference)
+        except AmbientError as error:
+            if error.code not in ("run.not_found", "store.no_such_run"):
+                raise
+            return None
+
 
 class Catalog:
     def __init__(self, ambients: Sequence[AmbientAgent], store: Store | None) -> None:
@@ -48,6 +59,8 @@ class Catalog:
         self.locations = [RunLocation(ambient.inspector, ambient) for ambient in ambients]
         self.locations += [] if store is None else [RunLocation(store, store)]
         self._store = store
+        self.changing_dead_letters = trio.Lock()
+        """Held from the look at a dead letter to its change, so that two clicks make one."""
 
     async def queues(self) -> list[Queue]:
         """The agents' queues, then the store's others, up to ``MAX_QUEUES``."""
@@ -73,9 +86,28 @@ class Catalog:
         raise AmbientError("queue.not_found", f"there is no queue {label!r}")
 
     async def find_runs(
+        self,
+        filters: Mapping[str, Any],
+        cursor: PageCursor | None,
+        limit: int,
+        *,
+        at_least: int = 1,
+    ) -> tuple[list[RunRecord], PageCursor | None]:
+        """The newest of all locations, and the cursor of the next page if there is one.
+
+        A queue checks combined filters a stretch at a time. This goes on to the next stretch until
+        it has ``at_least`` runs, or its time is up.
+        """
+        runs, older = await self._find_in_stretch(filters, cursor, limit)
+        with trio.move_on_after(_SEARCH_SECONDS):
+            while older is not None and len(runs) < at_least:
+                more, older = await self._find_in_stretch(filters, older, limit - len(runs))
+                runs += more
+        return runs, older
+
+    async def _find_in_stretch(
         self, filters: Mapping[str, Any], cursor: PageCursor | None, limit: int
     ) -> tuple[list[RunRecord], PageCursor | None]:
-        """The newest of all locations, and the cursor of the next page if there is one."""
         starts = cursor or [None] * len(self.locations)
         pages = [
             await _page(location, dict(filters), before, limit)
@@ -95,14 +127,16 @@ class Catalog:
                 ends.append(used[-1].number if used else before)
         return list(shown.values()), None if all(end == 0 for end in ends) else ends
 
-    async def run(self, reference: int | str) -> tuple[RunRecord, RunLocation]:
+    async def run(self, run_id: str) -> tuple[RunRecord, RunLocation]:
         for location in self.locations:
-            try:
-                return await location.runs.get_run(reference), location
-            except AmbientError as error:
-                if error.code not in ("run.not_found", "store.no_such_run"):
-                    raise
-        raise AmbientError("run.not_found", f"there is no run {reference}, or it has expired")
+            if run := await location.get_run(run_id):
+                return run, location
+        raise AmbientError("run.not_found", f"there is no run {run_id}, or it has expired")
+
+    async def runs_numbered(self, number: int) -> list[RunRecord]:
+        """Each store, and each queue in memory, counts from 1."""
+        found = [await location.get_run(number) for location in self.locations]
+        return list({run.id: run for run in found if run}.values())
 
     async def approvals(self, queue: str | None, limit: int) -> list[Approval]:
         """The open ones, oldest first."""

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from urllib.parse import quote, urlencode
 
+from ..queue.records import WaitingFor
+
 # Characters that would hide or reorder what a person is asked to approve, or are not UTF-8.
 _INVISIBLE = re.compile(
     r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff"
@@ -42,6 +44,24 @@ def as_text(value: object, limit: int | None = None) -> str:
 def brief(value: object, limit: int = 120) -> str:
     text = value if isinstance(value, str) else as_json(value, limit, indent=None)
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def short_id(run_id: str) -> str:
+    """Its end, since ids of about the same time start alike."""
+    return run_id[-8:]
+
+
+def in_words(waiting: WaitingFor) -> str:
+    """Without its time and its run, which a page shows in its own way."""
+    return str(WaitingFor(waiting.reason))
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def sentence(message: str) -> str:
+    return f"{message[:1].upper()}{message[1:500]}."
 
 
 def duration(seconds: float) -> str:
@@ -83,4 +103,5 @@ def address(prefix: str, parts: Iterable[object], query: dict[str, object]) -> s
     """Each of ``parts`` is one segment of the path. Empty values are left out of the query."""
     path = "/".join(quote(str(part), safe="", errors="replace") for part in parts)
     given = {name: value for name, value in query.items() if value not in (None, "")}
-    return f"{quote(prefix)}/{path}" + (f"?{urlencode(given, errors='replace')}" if given else "")
+    encoded = urlencode(given, doseq=True, errors="replace")
+    return f"{quote(prefix)}/{path}" + (f"?{encoded}" if encoded else "")

@@ -3,7 +3,6 @@
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import cast
 
 import trio
 from starlette.types import ASGIApp
@@ -36,11 +35,13 @@ class _Server(WebhookServer):
             raise AmbientError("console.bind_failed", f"the console {error.message}") from error
 
 
-async def serve(app: ASGIApp, port: int, host: str, task_status: trio.TaskStatus[str]) -> None:
+async def serve(
+    app: ASGIApp, port: int, host: str, prefix: str, task_status: trio.TaskStatus[str]
+) -> None:
     server = _Server(app, port, host)
     async with open_plain_nursery() as nursery:
         await nursery.start(server.run, name="console")
-        task_status.started(cast(str, server.url))
+        task_status.started(f"{server.url}{prefix}")
 
 
 async def _serve_connection(app: ASGIApp, connection: Connection) -> None:

@@ -1,1 +1,1 @@
-"""One module for each screen. Each function answers one route."""
+"""The functions that answer the console's routes."""

@@ -1,72 +1,73 @@
 """The inbox of approvals, and the page on which one is decided."""
 
-from collections.abc import Mapping
-
 from starlette.responses import Response
 
 from ...errors import AmbientError
 from ...run.approval import Approval
-from ..context import PageContext, Problem
-from .submit import parse_json
+from ..fields import Field, edited_args, fields_of
+from ..page import PageContext, parse_json
 
-_SHOWN = 100
+_PAGE_SIZE = 50
 
 
 async def inbox(ctx: PageContext) -> Response:
-    found = await ctx.catalog.approvals(ctx.query("queue"), _SHOWN + 1)
-    return await ctx.page("inbox.html", approvals=found[:_SHOWN], has_more=len(found) > _SHOWN)
+    found = await ctx.catalog.approvals(ctx.query("queue"), _PAGE_SIZE + 1)
+    queues = sorted({queue.name for queue in await ctx.catalog.queues()})
+    return await ctx.page("inbox.html", approvals=found[:_PAGE_SIZE], queues=queues, after=None)
 
 
 async def show(ctx: PageContext) -> Response:
-    return await _page(ctx, 200, {})
+    return await _page(ctx, 200)
 
 
 async def decide(ctx: PageContext) -> Response:
-    form = await ctx.form()
+    """The same decision again is no failure. A different one comes too late."""
     approval = await ctx.catalog.approval(ctx.request.path_params["id"])
-    if approval.status != "open":
-        return await _page(ctx, 409, form)
     try:
-        await _record(approval, form)
+        await _record(ctx, approval)
     except (ValueError, ImportError) as error:
-        return await _page(ctx, 400, form, str(error))
+        return await _page(ctx, 400, str(error))
     except AmbientError as error:
         if not error.code.startswith("approval."):
             raise
-        is_late = error.code == "approval.decided"
-        return await _page(ctx, 409 if is_late else 400, form, error.message)
+        return await _page(ctx, 400, error.message)
     return ctx.redirect("approvals", approval.id)
 
 
-async def _record(approval: Approval, form: Mapping[str, str]) -> None:
-    decision, by = form.get("decision"), form.get("by", "").strip() or "console"
-    if decision == "reject":
-        await approval.reject(form.get("reason", "").strip() or None, by=by)
-    elif decision == "edit":
-        args = await parse_json(form.get("args", ""), "The arguments")
-        if not isinstance(args, dict):  # `None` would approve the call as it was
-            raise ValueError("The arguments must be a JSON object")
+async def _record(ctx: PageContext, approval: Approval) -> None:
+    form = ctx.form
+    by, reason = form.get("by", "").strip() or "console", form.get("reason", "").strip()
+    answer = form.get("answer", "")
+    if (decision := form.get("decision")) == "reject":
+        await approval.reject(reason or answer.strip() or None, by=by)
+    elif decision != "approve":
+        raise ValueError("A decision is approve or reject.")
+    elif reason:
+        raise ValueError("You gave a reason to reject. Press Reject, or clear it to approve.")
+    elif approval.tool:
+        args = await edited_args(_fields(approval), approval.args or {}, form)
         await approval.approve(args=args, by=by)
-    elif decision == "approve":
-        text = form.get("answer", "").replace("\r\n", "\n")
-        answer = await parse_json(text, "The answer") if form.get("is_json") else text or None
-        await approval.approve(answer=answer, by=by)
     else:
-        raise Problem(400, "Nothing was changed", "A decision is approve, edit or reject.")
+        given = await parse_json(answer, "The answer") if form.get("is_json") else answer or None
+        await approval.approve(answer=given, by=by)
 
 
-async def _page(
-    ctx: PageContext, status: int, form: Mapping[str, str], error: str = ""
-) -> Response:
+def _fields(approval: Approval) -> list[Field]:
+    return fields_of(approval.parameters or {}, approval.args or {}) if approval.tool else []
+
+
+async def _page(ctx: PageContext, status: int, error: str = "") -> Response:
     approval = await ctx.catalog.approval(ctx.request.path_params["id"])
     run, location = await ctx.catalog.run(approval.run_id)
+    is_late = bool(error) and approval.status != "open"
     return await ctx.page(
         "approval.html",
-        status,
+        409 if is_late else status,
         approval=approval,
+        fields=_fields(approval),
         run=run,
         events=await location.runs.events_of(run),
-        form=form,
+        approvals=await location.owner.approvals(run_id=run.id, limit=1000),
         error=error,
-        is_late=status == 409,
+        is_late=is_late,
     )

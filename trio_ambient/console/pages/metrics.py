@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 
-import attrs
 import trio
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.registry import Collector
@@ -15,7 +14,7 @@ from ...errors import AmbientError
 from ...queue.states import STATES_BY_STATUS
 from ...sources.webhook import WebhookTrigger
 from ..catalog import Queue
-from ..context import PageContext
+from ..page import PageContext
 
 _STORE_SECONDS = 3.0
 _MAX_WEBHOOKS = 50
@@ -24,12 +23,15 @@ _FAMILIES = {
     "queues_readable": ("gauge", "1 if every queue could be read, 0 in a database outage"),
     "runs": ("gauge", "Runs that the queue holds, by status"),
     "oldest_open_run_age_seconds": ("gauge", "Since the oldest open run was accepted"),
-    "budget_spent": ("gauge", "Tokens or dollars that count against the budget now"),
-    "budget_limit": ("gauge", "Tokens or dollars that the budget allows"),
+    "budget_spent_tokens": ("gauge", "Tokens that count against the budget now"),
+    "budget_limit_tokens": ("gauge", "Tokens that the budget allows"),
+    "budget_spent_usd": ("gauge", "US dollars that count against the budget now"),
+    "budget_limit_usd": ("gauge", "US dollars that the budget allows"),
     "triggers": ("counter", "Triggers of this process, by what became of them"),
     "retries": ("counter", "Failed attempts of this process that were followed by another"),
     "webhook_refusals": ("counter", "Requests that a webhook refused, by reason"),
 }
+_MEASURES = ("tokens", "usd")
 _OUTCOMES = ("accepted", "completed", "failed", "cancelled", "skipped", "duplicates", "filtered")
 
 
@@ -69,8 +71,9 @@ async def _add_queue(samples: _Samples, queue: Queue) -> None:
     for status in STATES_BY_STATUS:
         samples.add("runs", getattr(statistics, status), queue=queue.label, status=status)
     samples.add("oldest_open_run_age_seconds", statistics.oldest_age or 0, queue=queue.label)
-    for measure, spent in attrs.asdict(await queue.inspector.spending()).items():
-        samples.add("budget_spent", spent, queue=queue.label, measure=measure)
+    spending = await queue.inspector.spending()
+    for measure in _MEASURES:
+        samples.add(f"budget_spent_{measure}", getattr(spending, measure), queue=queue.label)
 
 
 def _add_process(samples: _Samples, label: str, ambient: AmbientAgent) -> None:
@@ -78,9 +81,9 @@ def _add_process(samples: _Samples, label: str, ambient: AmbientAgent) -> None:
     for outcome in _OUTCOMES:
         samples.add("triggers", getattr(counts, outcome), queue=label, outcome=outcome)
     samples.add("retries", counts.retries, queue=label)
-    for measure in ("tokens", "usd"):
+    for measure in _MEASURES:
         if limit := getattr(ambient.inspector.budget, measure, None):
-            samples.add("budget_limit", limit, queue=label, measure=measure)
+            samples.add(f"budget_limit_{measure}", limit, queue=label)
     refusals: Counter[tuple[str, str]] = Counter()
     webhooks = [source for source in ambient.sources if isinstance(source, WebhookTrigger)]
     for source in webhooks[:_MAX_WEBHOOKS]:

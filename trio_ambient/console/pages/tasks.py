@@ -14,13 +14,14 @@ from trio.lowlevel import Task
 
 from ...errors import AmbientError
 from ...run.run import current_run
-from ..context import PageContext
+from ..page import PageContext
 from ..server import is_serving
 
 _MAX_TASKS = 500
 _MAX_IN_NURSERY = 50
 _MAX_DEPTH = 40
 _MAX_FRAMES = 60
+_TASKS_PER_CHECKPOINT = 500
 _LIBRARY_PACKAGES = ("trio", "contextlib", "outcome", "types")
 
 # Trio names a task after its function, with the module in front.
@@ -75,8 +76,25 @@ async def show(ctx: PageContext) -> Response:
     top.sort(key=lambda task: not task.child_nurseries)
     tree = [_node(task, None, budget, 0) for task in top[:_MAX_IN_NURSERY]]
     draining = [each.name for each in ctx.catalog.ambients if each.status == "draining"]
-    runs = [node for node in _flattened(tree) if node.run_id]
-    return await ctx.page("tasks.html", tree=tree, draining=draining, runs=runs)
+    tasks = await _first_tasks_of_runs(root)
+    runs = [_node(task, None, iter(()), 0) for task in itertools.islice(tasks, _MAX_IN_NURSERY)]
+    return await ctx.page(
+        "tasks.html", tree=tree, draining=draining, runs=runs, run_count=len(tasks)
+    )
+
+
+async def _first_tasks_of_runs(root: Task) -> list[Task]:
+    """It looks at every task, since the runs may be in a part of the tree that is not shown."""
+    found: dict[str, Task] = {}
+    unvisited, visited = deque([root]), 0
+    while unvisited:
+        task, visited = unvisited.popleft(), visited + 1
+        if not visited % _TASKS_PER_CHECKPOINT:
+            await trio.lowlevel.checkpoint()
+        if (run_id := _run_of(task)) is not None:
+            found.setdefault(run_id, task)
+        unvisited += (child for nursery in task.child_nurseries for child in nursery.child_tasks)
+    return [found[run_id] for run_id in sorted(found)]
 
 
 def _node(task: Task, outer_run: str | None, budget: Iterator[int], depth: int) -> Node:
@@ -116,10 +134,3 @@ def _frames(task: Task) -> list[Frame]:
         )
         for frame, line in deque(task.iter_await_frames(), _MAX_FRAMES)
     ]
-
-
-def _flattened(nodes: list[Node]) -> Iterator[Node]:
-    for node in nodes:
-        yield node
-        for nursery in node.nurseries:
-            yield from _flattened(nursery.tasks)

@@ -4,10 +4,18 @@
 const EVERY_MS = 1500;
 const PATIENCE_MS = 15000;
 const NAME_KEY = "trio_ambient.name";
+const SCROLL_KEY = "trio_ambient.scroll";
 
 const main = document.querySelector("main");
 const trouble = document.getElementById("trouble");
 const toggle = document.getElementById("live");
+const notice = document.getElementById("notice");
+
+const ticked = () => [...document.querySelectorAll("input[name=run]:checked")].map((box) => box.value);
+const isSending = () => document.querySelector("form[aria-busy]") !== null;
+// Rows must not move or leave while a person is choosing among them.
+const isLive = () => toggle.getAttribute("aria-pressed") === "true" && !ticked().length && !isSending();
+const showLiveness = () => (toggle.textContent = isLive() ? "Live" : "Paused");
 
 // Changes only what differs, so that focus, ticks, open details and selected text stay as they are.
 function patch(old, fresh) {
@@ -57,11 +65,14 @@ async function refresh() {
   } catch {
     return say("The console does not answer. This page comes back by itself when it does.");
   }
+  if (!isLive()) return;
   if (main.hasAttribute("data-retry")) {
     if (response.status < 500) location.reload();
   } else if (response.ok) {
     patch(main, page.querySelector("main"));
     say("");
+  } else if (response.status === 401) {
+    say("Your sign-in has lapsed, so this page is out of date. Reload it to sign in.");
   } else {
     const why = page.querySelector("main h1")?.textContent ?? `Error ${response.status}`;
     say(`${why}. What you see may be out of date.`);
@@ -71,20 +82,47 @@ async function refresh() {
 async function keepLive() {
   toggle.hidden = false;
   toggle.addEventListener("click", () => {
-    const isLive = toggle.getAttribute("aria-pressed") !== "true";
-    toggle.setAttribute("aria-pressed", isLive);
-    toggle.textContent = isLive ? "Live" : "Paused";
+    toggle.setAttribute("aria-pressed", toggle.getAttribute("aria-pressed") !== "true");
+    showLiveness();
   });
   for (;;) {
     await new Promise((resolve) => setTimeout(resolve, EVERY_MS));
-    if (!document.hidden && toggle.getAttribute("aria-pressed") === "true") await refresh();
+    if (!document.hidden && isLive()) await refresh();
   }
 }
 
 document.addEventListener("submit", (event) => {
-  const question = event.target.dataset.confirm;
-  if (question && !confirm(question)) event.preventDefault();
+  const form = event.target;
+  if (form.method !== "post") return;
+  if (isSending() || (form.dataset.confirm && !confirm(form.dataset.confirm))) return event.preventDefault();
+  form.setAttribute("aria-busy", "true");
+  setTimeout(() => form.removeAttribute("aria-busy"), PATIENCE_MS); // the person may have stopped it
+  sessionStorage.setItem(SCROLL_KEY, JSON.stringify({ path: location.pathname, top: scrollY }));
 });
+
+// A page that the browser kept for its Back button may offer what has been done since.
+addEventListener("pageshow", (event) => event.persisted && location.reload());
+
+// Ticks are kept by the run's id, for Back and for a reload.
+document.addEventListener("change", (event) => {
+  if (event.target.name !== "run") return;
+  history.replaceState({ ticked: ticked() }, "");
+  showLiveness();
+});
+for (const box of document.querySelectorAll("input[name=run][type=checkbox]")) {
+  box.checked = history.state?.ticked?.includes(box.value) ?? false;
+}
+showLiveness();
+
+if (notice) {
+  // It is said once: a reload or a copied link does not repeat it.
+  const address = new URL(location);
+  for (const name of ["notice", "proof"]) address.searchParams.delete(name);
+  history.replaceState(history.state, "", address);
+  notice.querySelector("button").addEventListener("click", () => notice.remove());
+  const before = JSON.parse(sessionStorage.getItem(SCROLL_KEY));
+  if (before?.path === location.pathname) scrollTo({ top: before.top });
+}
 
 // So that a filtered list's address has only the filters that are set.
 document.getElementById("filters")?.addEventListener("formdata", ({ formData }) => {

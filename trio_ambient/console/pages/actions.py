@@ -1,0 +1,168 @@
+"""What a person can do to runs and schedules.
+
+Sending any of these forms again changes nothing more, and reports no failure. A form for a dead
+letter says how many failures the person saw, so it cannot touch a run that has been retried since.
+A form that makes something has a random id, from which the new thing's id follows.
+"""
+
+import hashlib
+from datetime import UTC, datetime
+
+import trio
+from starlette.responses import Response
+
+from ...errors import AmbientError
+from ...queue.records import RunRecord
+from ..formats import count_of, short_id
+from ..page import PageContext, Problem, parse_json
+from .runs import cursor_of, cursor_text, filters_of
+
+_AT_ONCE = 200
+_REASONS_SHOWN = 5
+_ROOM_SECONDS = 10.0
+_DONE = {"retry": "queued again", "discard": "discarded"}
+
+
+class _LeftAlone(Exception):
+    """Says why a dead letter was not changed."""
+
+
+async def change_run(ctx: PageContext) -> Response:
+    run_id, action = ctx.request.path_params["id"], ctx.form.get("do", "")
+    if action == "cancel":
+        return ctx.done(await _cancel(ctx, run_id), "runs", run_id)
+    if action not in _DONE:
+        raise Problem(400, "Nothing was changed", "A run can be cancelled, retried or discarded.")
+    try:
+        is_new = await _change_dead_letter(ctx, action, run_id, ctx.form.get("failures", ""))
+    except _LeftAlone as why:
+        return ctx.done(f"Nothing was changed: {why}.", "runs", run_id)
+    return ctx.done(f"The run was {'' if is_new else 'already '}{_DONE[action]}.", "runs", run_id)
+
+
+async def _cancel(ctx: PageContext, run_id: str) -> str:
+    _, location = await ctx.catalog.run(run_id)
+    handle = location.owner.handle(run_id)
+    if await handle.cancel():
+        is_over = (await handle.record()).status == "cancelled"
+        return "The run is cancelled." if is_over else "The run has been told to stop."
+    if (status := (await handle.record()).status) == "cancelled":
+        return "The run is cancelled."
+    return f"Nothing was changed: the run had already ended, and is {status}."
+
+
+async def confirm_dead_letters(ctx: PageContext) -> Response:
+    """Lists those that were ticked, or with ``all``, those that pass the filters."""
+    action, filters = _bulk_action(ctx), filters_of(ctx) | {"status": "dead"}
+    ticked, older = ctx.request.query_params.getlist("run")[:_AT_ONCE], None
+    if ctx.query("all"):
+        search = ctx.catalog.find_runs(filters, cursor_of(ctx), _AT_ONCE, at_least=_AT_ONCE)
+        runs, older = await search
+    else:
+        runs = [(await ctx.catalog.run(run_id))[0] for run_id in ticked]
+        runs = [run for run in runs if run.status == "dead"]
+    return await ctx.page(
+        "confirm.html",
+        action=action,
+        runs=runs,
+        no_longer_dead=max(len(ticked) - len(runs), 0),
+        older=cursor_text(older),
+        filters=filters,
+    )
+
+
+async def change_dead_letters(ctx: PageContext) -> Response:
+    action, changes, refusals = _bulk_action(ctx), [], []
+    # Oldest first, so that a key's runs enter its line in the order in which they came.
+    for each in reversed(ctx.form.getlist("run")[:_AT_ONCE]):
+        run_id, _, failures = each.partition(" ")
+        try:
+            changes.append(await _change_dead_letter(ctx, action, run_id, failures))
+        except _LeftAlone as why:
+            refusals.append(f"{short_id(run_id)}: {why}")
+    notice = f"{count_of(len(changes), 'dead letter')} {_DONE[action]}"
+    notice += "." if all(changes) else f", {changes.count(False)} of them before this request."
+    if refusals:
+        notice += f" {len(refusals)} left alone ({'; '.join(refusals[:_REASONS_SHOWN])})."
+    return ctx.done(notice, "runs", **filters_of(ctx))
+
+
+def _bulk_action(ctx: PageContext) -> str:
+    if (action := ctx.request.path_params["action"]) not in _DONE:
+        raise Problem(404, "Not found", "Dead letters can be retried or discarded.")
+    return str(action)
+
+
+async def _change_dead_letter(ctx: PageContext, action: str, run_id: str, seen: str) -> bool:
+    """False if that had been done already. ``seen`` is how many failures the person saw."""
+    async with ctx.catalog.changing_dead_letters:
+        try:
+            run, location = await ctx.catalog.run(run_id)
+            if run.status == "dead" and str(len(run.failures)) == seen:
+                await (location.runs.retry if action == "retry" else location.runs.discard)(run_id)
+                return True
+        except AmbientError as error:
+            if error.code == "store.unavailable":
+                raise
+            raise _LeftAlone(error.message) from None
+    if not run.failures:
+        raise _LeftAlone("it is not a dead letter")
+    if run.status == "cancelled" and action == "retry":
+        raise _LeftAlone("it has been discarded or cancelled")
+    if run.status != "cancelled" and action == "discard":
+        raise _LeftAlone("it has been retried since you saw it")
+    return False
+
+
+async def change_schedule(ctx: PageContext) -> Response:
+    label, name = ctx.query("of") or "", ctx.query("name") or ""
+    schedules = (await ctx.catalog.queue(label)).owner.schedules
+    if (action := ctx.form.get("do")) not in ("pause", "resume"):
+        raise Problem(400, "Nothing was changed", "A schedule can be paused or resumed.")
+    await (schedules.pause if action == "pause" else schedules.resume)(name)
+    page = {each: ctx.query(each) for each in ("queue", "after")}
+    return ctx.done(f"The schedule {name} is {action}d.", "schedules", **page)
+
+
+async def show_submit(ctx: PageContext) -> Response:
+    return await _submit_page(ctx, 200)
+
+
+async def submit(ctx: PageContext) -> Response:
+    form, began = ctx.form, datetime.now(UTC)
+    queue = await ctx.catalog.queue(form.get("queue", ""))
+    trigger_id = form.get("id") or _id_of_form(ctx)
+    try:
+        payload = await parse_json(form.get("payload", ""), "The payload")
+        delay = float(form.get("delay") or 0)
+        with trio.fail_after(_ROOM_SECONDS):
+            handle = await queue.owner.submit(payload, id=trigger_id, delay=delay)
+    except ValueError as error:
+        return await _submit_page(ctx, 400, str(error))
+    except AmbientError as error:
+        return await _submit_page(ctx, 409, f"It was not queued: {error.message}")
+    except trio.TooSlowError:
+        why = "The queue is full, or its database is slow. It is safe to press Submit again."
+        return await _submit_page(ctx, 503, why)
+    if (run := await handle.record()).number == 0:  # no queue keeps what is filtered out
+        return await _submit_page(ctx, 409, f"It was not queued: {run.note}")
+    for trigger in run.triggers if form.get("id") else ():
+        if trigger.id == trigger_id and trigger.received_at < began:
+            if trigger.payload != payload:
+                why = "It was not queued: that id was used before, for another payload."
+                return await _submit_page(ctx, 409, why, run)
+            return ctx.done("That id and payload already have this run.", "runs", run.id)
+    return ctx.done("The payload was queued.", "runs", run.id)
+
+
+def _id_of_form(ctx: PageContext) -> str | None:
+    """The same for as long as one page sends the same fields."""
+    digest = hashlib.sha256(ascii(ctx.form.multi_items()).encode()).hexdigest()
+    return f"console-{digest[:16]}" if ctx.form.get("form_id") else None
+
+
+async def _submit_page(
+    ctx: PageContext, status: int, error: str = "", earlier: RunRecord | None = None
+) -> Response:
+    labels = [queue.label for queue in await ctx.catalog.queues()]
+    return await ctx.page("submit.html", status, labels=labels, error=error, earlier=earlier)
