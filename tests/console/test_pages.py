@@ -8,6 +8,7 @@ import sys
 from functools import partial
 
 import trio
+import trio.testing
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.applications import Starlette
 from starlette.routing import Mount
@@ -141,6 +142,7 @@ async def test_the_task_page_lists_the_runs_among_many_other_tasks():
 
     async with open_agent(hold, max_concurrent_triggers=100) as (ambient, client):
         held = [await until(await ambient.submit(n), "running") for n in range(70)]
+        await trio.testing.wait_all_tasks_blocked()
         ambient.request_drain()
         page = await client.get("/tasks")
         assert "70 runs under way" in page.text
