@@ -2,7 +2,16 @@
 
 from . import _logs
 from .agents import Agent, AgentInvoker, Context, FunctionAgent, Runner
-from .agents.llm import FunctionTool, LlmAgent, Model, ModelRequest, Tool, ToolContext, ToolError
+from .agents.llm import (
+    Fallback,
+    FunctionTool,
+    LlmAgent,
+    Model,
+    ModelRequest,
+    Tool,
+    ToolContext,
+    ToolError,
+)
 from .agents.teams import LoopAgent, ParallelAgent, SequentialAgent
 from .ambient import AmbientAgent, AmbientStatus, drain_all
 from .errors import AmbientError, Defer, FailRun, IntakeClosed
@@ -119,6 +128,7 @@ __all__ = [
     "ExecutableCode",
     "FailRun",
     "Failure",
+    "Fallback",
     "FileData",
     "FileTickWatermark",
     "FileWatchTrigger",

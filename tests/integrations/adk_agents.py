@@ -2,6 +2,7 @@
 
 from google.adk.agents import LlmAgent, SequentialAgent
 from google.adk.apps import App, ResumabilityConfig
+from google.adk.apps.app import EventsCompactionConfig
 from google.adk.models import BaseLlm, LlmResponse
 from google.adk.runners import InMemoryRunner
 from google.adk.tools import LongRunningFunctionTool
@@ -23,9 +24,11 @@ class Scripted(BaseLlm):
         yield LlmResponse(content=types.Content(role="model", parts=[part]), usage_metadata=usage)
 
 
-def invoker(replies, *, tools=(), resumable_team=False):
+def invoker(replies, *, tools=(), resumable_team=False, **compaction):
     agent = LlmAgent(name="bot", model=Scripted(model="scripted", replies=replies), tools=[*tools])
     app = App(name="app", root_agent=agent)
+    if compaction:
+        app.events_compaction_config = EventsCompactionConfig(**compaction)
     if resumable_team:
         team = SequentialAgent(name="team", sub_agents=[agent])
         resumable = ResumabilityConfig(is_resumable=True)

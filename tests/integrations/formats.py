@@ -127,4 +127,51 @@ class Gemini(Format):
         return [{"error": {"code": 503, "message": "overloaded", "status": "UNAVAILABLE"}}]
 
 
-OPENAI, ANTHROPIC, GEMINI = OpenAI(), Anthropic(), Gemini()
+class Responses(Format):
+    name, sdk = "responses", "openai"
+    key_variable = "OPENAI_API_KEY"
+
+    def model(self, name="model", **arguments):
+        return OPENAI.model(name, api="responses", **arguments)
+
+    def item(self, **item):
+        return [{"type": "response.output_item.done", "item": item}]
+
+    def text(self, *pieces, **fields):
+        deltas = [{"type": "response.output_text.delta", "delta": piece} for piece in pieces]
+        content = [{"type": "output_text", "text": "".join(pieces), "annotations": []}]
+        message = {"id": "msg_1", "role": "assistant", "status": "completed", "content": content}
+        return [
+            {"type": "response.created"},
+            *deltas,
+            *self.item(type="message", **message, **fields),
+        ]
+
+    def calls(self, *calls):
+        events = []
+        for id, name, pieces in calls:
+            events += [
+                {"type": "response.function_call_arguments.delta", "delta": p} for p in pieces
+            ]
+            call = {"id": f"fc_{id}", "call_id": id, "name": name, "arguments": "".join(pieces)}
+            events += self.item(type="function_call", **call)
+        return events
+
+    def end(self, reason="STOP", **fields):
+        why = {"MAX_TOKENS": "max_output_tokens", "SAFETY": "content_filter"}.get(reason, reason)
+        status = "completed" if reason == "STOP" else "incomplete"
+        response = {
+            "status": status,
+            "model": "model-v2",
+            "incomplete_details": None if reason == "STOP" else {"reason": why},
+            "usage": {"input_tokens": 11, "output_tokens": 5, "total_tokens": 16},
+        }
+        return [{"type": f"response.{status}", "response": response | fields}]
+
+    def error(self):
+        error = {"code": "server_error", "message": "overloaded"}
+        return [{"type": "response.failed", "response": {"status": "failed", "error": error}}]
+
+
+OPENAI, RESPONSES, ANTHROPIC, GEMINI = OpenAI(), Responses(), Anthropic(), Gemini()
+APIS = [OPENAI, RESPONSES, ANTHROPIC, GEMINI]

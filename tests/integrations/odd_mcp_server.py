@@ -20,6 +20,9 @@ def result_of(message):
         case "tools/list":
             names = PAGES[params.get("cursor")]
             tools = [{"name": name, "inputSchema": {"type": "object"}} for name in names]
+            for tool in tools:
+                if tool["name"] == "echo":
+                    tool["inputSchema"]["not"] = {"required": ["forbidden"]}
             return {"tools": tools, "nextCursor": ""}
         case "tools/call" if params["name"] == "echo":
             return params["arguments"]

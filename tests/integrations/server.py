@@ -28,13 +28,14 @@ class Server:
     def __init__(self, url):
         self.url = url
         self.replies, self.bodies, self.headers, self.paths = [], [], [], []
+        self.respond = None  # a function of the request's body, for when `replies` has run out
         self.stalled, self.client_left = trio.Event(), trio.Event()
 
     async def serve(self, stream):
         with suppress(trio.BrokenResourceError):
             if not await self._read_request(stream):
                 return
-            reply = self.replies.pop(0)
+            reply = self.replies.pop(0) if self.replies else self.respond(self.bodies.pop())
             if isinstance(reply, Refusal):
                 error = {"code": reply.status, "type": "error", "message": reply.message}
                 error |= reply.fields

@@ -174,6 +174,23 @@ async def test_a_team_under_a_budget_ends_and_repeats_no_step(adk, resumable):
     assert len(meter.recorded) == 2
 
 
+@pytest.mark.parametrize(
+    "compaction",
+    [
+        {"compaction_interval": 2, "overlap_size": 0},
+        {"token_threshold": 1, "event_retention_size": 1},
+    ],
+    ids=["after a turn", "by tokens"],
+)
+async def test_the_requests_for_adks_summaries_are_charged(adk, compaction):
+    invoker, runner = adk.invoker(["words " * 50, "ok"] * 10, **compaction)
+    with metered(Budget(60, usd=1, prices={"scripted": (1e6, 1e6)})) as meter:
+        for _ in range(4):
+            await invoker.invoke("u", "s", "go " * 500, emit=trio.open_memory_channel(9)[0].send)
+    requests = 20 - len(runner.agent.model.replies)
+    assert requests > 4 and meter.recorded == [Usage(3, 6, 9.0)] * requests
+
+
 async def test_no_request_is_made_at_an_unknown_price(adk):
     invoker, runner = adk.invoker(["done"])
     with metered(Budget(60, usd=1, prices={"other": (1, 1)})):

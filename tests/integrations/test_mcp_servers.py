@@ -35,6 +35,12 @@ async def test_names_schemas_and_pages():
     assert [each["result"] for each in got] == ["files.read", "files_read", "files/read"]
 
 
+async def test_rules_that_no_provider_is_sent_are_still_checked():
+    async with open_mcp_tools(ODD) as tools:
+        [got] = await responses(tools, call("echo", forbidden=1))
+    assert got["error"].startswith("bad arguments")
+
+
 async def test_no_result_or_error_arrives_empty():
     cases = [
         ({"content": text("a page"), "structuredContent": {}}, {"result": "a page"}),

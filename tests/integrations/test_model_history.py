@@ -47,7 +47,7 @@ async def test_a_message_that_was_refused_is_left_out_of_later_turns(api, server
 
 async def test_a_tools_result_that_was_refused_is_left_out_and_its_call_is_not(api, server):
     chat = chat_with(
-        api, server, api.calls(CALL) + api.end(), Refusal(413), ok(api), tools=[weather]
+        api, server, api.calls(CALL) + api.end(), Refusal(415), ok(api), tools=[weather]
     )
     with pytest.raises(AmbientError):
         await chat.say("first")
@@ -141,3 +141,39 @@ async def test_a_session_with_those_still_reads_in_adk_and_moves_between_provide
         await chat.say()
         sent = repr(server.bodies[-1])
         assert "sun in here" in sent and "ignature" not in sent and "trio_ambient" not in sent
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        Refusal(400, "You have reached your specified API usage limits."),
+        Refusal(400, "Your credit balance is too low to access the API."),
+        Refusal(429, "cap", fields={"details": {"error_code": "enforced_spend_limit_reached"}}),
+        Refusal(400, "API key not valid. Please pass a valid API key."),
+        Refusal(400, "Unsupported value: 'temperature' does not support 0 with this model."),
+        Refusal(400, "tools.0.input_schema: JSON schema is invalid"),
+        Refusal(400, "Something that no table knows."),
+    ],
+    ids=lambda refusal: refusal.message[:20],
+)
+async def test_a_refusal_for_another_cause_is_not_retried_and_hides_nothing(api, server, refusal):
+    chat = chat_with(api, server, refusal, ok(api))
+    with pytest.raises(AmbientError) as caught:
+        await chat.say("first")
+    await chat.say()
+    assert retry_advice(caught.value).permanent and "first" in repr(server.bodies[1])
+
+
+async def test_a_message_is_left_out_once_it_proves_to_be_the_cause(api, server):
+    sent = []
+
+    def respond(body):
+        sent.append("poison" in repr(body))
+        return Refusal(400, "No.") if sent[-1] else Stream(ok(api))
+
+    server.respond, chat = respond, chat_with(api, server)
+    with pytest.raises(AmbientError):
+        await chat.say("poison")
+    for _ in range(2):
+        assert texts(await chat.say()) == ["ok"]
+    assert sent == [True, True, False, False]

@@ -9,7 +9,7 @@ from trio_ambient import AmbientError
 from trio_ambient.agents.metering import runtime_retries
 from trio_ambient.errors import retry_advice
 
-from .formats import ANTHROPIC, GEMINI, OPENAI
+from .formats import ANTHROPIC, GEMINI, OPENAI, RESPONSES
 from .server import Refusal
 from .test_models import api, chat_with, server, weather
 
@@ -95,6 +95,7 @@ async def test_gemini_is_given_no_deadline_for_the_whole_reply(server):
 async def test_tools_in_the_options_are_added_to_the_agents_own(api, server):
     theirs = {
         OPENAI: {"type": "function", "function": {"name": "search"}},
+        RESPONSES: {"type": "web_search"},
         ANTHROPIC: {"type": "web_search_20250305", "name": "web_search"},
         GEMINI: {"google_search": {}},
     }[api]

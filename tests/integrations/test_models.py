@@ -12,11 +12,11 @@ from tests.agents.llm.chat import Chat, texts
 from trio_ambient import AmbientError, LlmAgent
 from trio_ambient.testing import sweep_cancellation
 
-from .formats import ANTHROPIC, GEMINI, OPENAI
+from .formats import ANTHROPIC, APIS, OPENAI, RESPONSES
 from .server import Refusal, Stream, open_server
 
 
-@pytest.fixture(params=[OPENAI, ANTHROPIC, GEMINI], ids=lambda api: api.name)
+@pytest.fixture(params=APIS, ids=lambda api: api.name)
 def api(request):
     return request.param
 
@@ -67,7 +67,7 @@ async def test_split_tool_arguments(api, server):
     assert final.content_text() == "ok" and "sun in Oslo" in json.dumps(server.bodies[1])
 
 
-@pytest.mark.parametrize("api", [OPENAI, ANTHROPIC], ids=lambda api: api.name)
+@pytest.mark.parametrize("api", [OPENAI, RESPONSES, ANTHROPIC], ids=lambda api: api.name)
 @pytest.mark.parametrize(
     "arguments", ['{"city": "Os', "[1]", '{"city": NaN}', "[" * 100_000], ids=len
 )

@@ -66,7 +66,9 @@ async def test_a_run_continues_the_webhooks_trace_and_shows_no_text(nursery):
         raise ValueError(word)
 
     telemetry, hook = Telemetry(), WebhookTrigger(0, "/hook")
-    usage = UsageMetadata(prompt_token_count=3, candidates_token_count=2)
+    usage = UsageMetadata(
+        prompt_token_count=3, candidates_token_count=2, cached_content_token_count=1
+    )
     reply = Event(content=Content.from_text("secret"), usage_metadata=usage)
     ambient = telemetry.watch("bot", call("look", word="secret"), reply, tools=[look], source=hook)
     await nursery.start(ambient.run)
@@ -84,8 +86,9 @@ async def test_a_run_continues_the_webhooks_trace_and_shows_no_text(nursery):
     assert first.parent == tool.parent == second.parent == run.context
     assert own.parent == tool.context
     assert second.attributes["gen_ai.usage.input_tokens"] == 3
+    assert second.attributes["gen_ai.usage.cache_read.input_tokens"] == 1
     assert [s.kind for s in (run, first, tool)] == [
-        SpanKind.CONSUMER,
+        SpanKind.INTERNAL,
         SpanKind.CLIENT,
         SpanKind.INTERNAL,
     ]
@@ -219,7 +222,7 @@ async def test_a_submitted_run_links_to_its_cause(nursery, location_or_none):
     with telemetry.tracers.get_tracer("host").start_as_current_span("request") as request:
         handle = await ambient.submit("first")
     await until(lambda: ambient.statistics().completed == 2)
-    runs = [span for span in telemetry.spans() if span.kind is SpanKind.CONSUMER]
+    runs = [span for span in telemetry.spans() if span.name.startswith("invoke_agent")]
     first, second = sorted(runs, key=lambda s: s.attributes["trio_ambient.run.id"] != handle.id)
     assert (first.parent, linked(first)) == (None, [request.get_span_context().span_id])
     assert (second.parent, linked(second)) == (None, [first.context.span_id])

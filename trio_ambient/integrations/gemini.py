@@ -1,5 +1,6 @@
 """Models behind Google's Gemini API, reached with an API key."""
 
+import base64
 import json
 import re
 from collections.abc import AsyncIterable
@@ -12,7 +13,8 @@ from ..agents.llm.model import ModelRequest, ReplyEnding, ending_of
 from ..agents.metering import Tokens
 from ..errors import missing_extra
 from ..events import Content, Event, FinishReason, Part, wire
-from ._provider.notes import notes_of, without_notes
+from ._provider.notes import notes_of, with_notes, without_notes
+from ._provider.schemas import tool_schema
 
 try:
     from google import genai
@@ -25,6 +27,8 @@ except ImportError as error:  # not ModuleNotFoundError: other packages share `g
 __all__ = ["GeminiModel"]
 
 _API_URL = "https://generativelanguage.googleapis.com"
+# Google's stand-in for the signature of a call that another model made.
+_NO_SIGNATURE = b"skip_thought_signature_validator"
 
 # Events take their shape from Gemini, so these need no translation.
 _CANDIDATE_FIELDS = {
@@ -37,8 +41,10 @@ _CANDIDATE_FIELDS = {
 
 
 class _GeminiReplyParser(ReplyParser):
-    def __init__(self, body: Json) -> None:
-        super().__init__(body)
+    def __init__(self, body: Json, origin: str) -> None:
+        super().__init__(body, origin)
+        self._begun: list[Part] = body["begun"]
+        self._token: bytes | None = None
         self._parts: list[Part] = []
         self._latest: Json = {}
 
@@ -46,6 +52,7 @@ class _GeminiReplyParser(ReplyParser):
         fields = _dump(chunk, {"usage_metadata", "model_version"})
         if chunk.candidates:
             fields |= _dump(chunk.candidates[0], _CANDIDATE_FIELDS)
+            self._token = chunk.candidates[0].continuation_token or self._token
         elif chunk.prompt_feedback and (blocked := chunk.prompt_feedback.block_reason):
             # A blocked prompt is a refusal, even when its reason is only "OTHER".
             is_refusal = ending_of(blocked.value) is ReplyEnding.REFUSED
@@ -56,14 +63,23 @@ class _GeminiReplyParser(ReplyParser):
         self._parts += parts
         return [Part(text=part.text, thought=part.thought) for part in parts if part.text]
 
-    def tokens(self) -> Tokens | None:
-        usage = _event({"usageMetadata": self._latest.get("usageMetadata")}).usage_metadata
-        return Tokens.of(usage) if usage else None
+    def is_over(self) -> bool:
+        return "finishReason" in self._latest
 
-    def whole(self) -> Event | None:
-        if "finishReason" not in self._latest:
-            return None
-        return attrs.evolve(_event(self._latest), content=Content("model", _joined(self._parts)))
+    def tokens(self) -> Tokens | None:
+        return Tokens.of(_event(self._latest))
+
+    def whole(self) -> Event:
+        event = _event(self._latest)
+        if not (event.finish_reason == "CONTINUATION" and self._token):
+            parts = _joined([*self._begun, *self._parts])
+            return attrs.evolve(event, content=Content("model", parts))
+        # The reply is paused, and goes on in the next request. What it has so far is kept in a
+        # note, where nobody takes it for an answer, until the last request's event has the whole.
+        so_far = json.loads(wire.dumps(Event(content=Content("model", _joined(self._parts)))))
+        piece = {"content": so_far["content"], "token": base64.b64encode(self._token).decode()}
+        note = with_notes(Part(thought=True), continuation=piece)
+        return attrs.evolve(event, content=Content("model", [note]), finish_reason="PAUSE_TURN")
 
 
 class GeminiModel(ProviderModel):
@@ -94,6 +110,8 @@ class GeminiModel(ProviderModel):
             automatic_function_calling=types.AutomaticFunctionCallingConfig(disable=True),
             **self._options,
         )
+        # The SDK's own follow-up requests would pass by the budgets and `max_model_calls`.
+        self._config.automatic_continuation = False
         # The SDK works under Trio only with our HTTP client and a key: Vertex AI needs asyncio.
         # It is given no timeout, which it would send as a deadline for the whole reply.
         http_options = types.HttpOptions(base_url=base_url, httpx_async_client=self._http)
@@ -106,7 +124,11 @@ class GeminiModel(ProviderModel):
 
     def _body(self, request: ModelRequest) -> Json:
         functions = [
-            {"name": t.name, "description": t.description, "parameters_json_schema": t.parameters}
+            {
+                "name": t.name,
+                "description": t.description,
+                "parameters_json_schema": tool_schema(t.parameters),
+            }
             for t in request.tools
         ]
         ours = encodable({"instruction": request.instruction, "functions": functions})
@@ -120,10 +142,38 @@ class GeminiModel(ProviderModel):
         if schema and not config.response_mime_type:
             config.response_mime_type = "application/json"
             config.response_json_schema = encodable(dict(schema))
-        return {"contents": [_content(content) for content in request.contents], "config": config}
+        contents, pieces = _without_paused_reply(request.contents)
+        if pieces:
+            config.continuation_token = base64.b64decode(pieces[-1]["token"])
+        so_far = [_event({"content": piece["content"]}).content for piece in pieces]
+        if re.search(r"gemini-(?![12]\.)", self.name):
+            contents = [*map(_with_signed_calls, contents)]
+        return {
+            "contents": [*map(_content, contents)],
+            "config": config,
+            "begun": [part for content in so_far if content for part in content.parts],
+        }
 
     async def _send(self, body: Json) -> AsyncIterable[Any]:
-        return await self._client.aio.models.generate_content_stream(model=self.name, **body)
+        return await self._client.aio.models.generate_content_stream(
+            model=self.name, contents=body["contents"], config=body["config"]
+        )
+
+
+def _without_paused_reply(contents: tuple[Content, ...]) -> tuple[list[Content], list[Json]]:
+    """The contents as they were when that reply began, and the pieces that it has so far."""
+    *before, last = contents
+    pieces = [piece for part in last.parts if (piece := notes_of(part).get("continuation"))]
+    return before if pieces else [*contents], pieces
+
+
+def _with_signed_calls(content: Content) -> Content:
+    """From version 3 on, Gemini refuses a reply whose first call has no signature."""
+    parts = list(content.parts)
+    first = next((n for n, part in enumerate(parts) if part.function_call), None)
+    if first is not None and not parts[first].thought_signature:
+        parts[first] = attrs.evolve(parts[first], thought_signature=_NO_SIGNATURE)
+    return Content(content.role, parts)
 
 
 def _content(content: Content) -> types.Content:

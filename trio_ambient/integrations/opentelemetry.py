@@ -32,7 +32,6 @@ __all__ = ["instrument"]
 _SCOPE = "trio_ambient"
 _LEVELS = ("pending", "running")  # the other statistics only grow
 _MAX_LINKS = 128  # what the SDK keeps by default
-_KINDS = {"chat": trace.SpanKind.CLIENT, "invoke_agent": trace.SpanKind.CONSUMER}
 
 _propagator = TraceContextTextMapPropagator()
 # A provider keeps only the first callback under each name, so its agents share one.
@@ -127,7 +126,9 @@ def _span(
     parent: Context | None = None,
     links: Sequence[trace.Link] = (),
 ) -> Iterator[Annotate]:
-    kind = _KINDS.get(str(attributes.get("gen_ai.operation.name")), trace.SpanKind.INTERNAL)
+    # In the GenAI conventions, an agent or a tool that runs in this process is internal.
+    is_remote = attributes.get("gen_ai.operation.name") == "chat"
+    kind = trace.SpanKind.CLIENT if is_remote else trace.SpanKind.INTERNAL
     # An exception's message may quote a payload or a prompt, so only its kind is recorded.
     with tracer.start_as_current_span(
         name, parent, kind, attributes, links, record_exception=False, set_status_on_exception=False

@@ -38,8 +38,8 @@ class ScriptedModel:
 
     async def generate(self, request: ModelRequest, emit: EmitPart) -> Event:
         """Stream the next reply word by word. A reply that is cancelled part-way is used up."""
-        await trio.lowlevel.checkpoint()
         self.requests.append(request)
+        await trio.lowlevel.checkpoint()
         if not self._replies:
             raise AmbientError(
                 "model.script_ended", f"the script has no reply for request {len(self.requests)}"

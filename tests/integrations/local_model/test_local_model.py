@@ -68,6 +68,19 @@ async def test_a_webhook_drives_a_real_model_through_a_tool_call(nursery):
     assert whole[-1].usage_metadata.total_token_count > 0
 
 
+@pytest.mark.skipif(not URL, reason="opt-in: set LOCAL_MODEL_URL to a server on 127.0.0.1")
+async def test_a_session_outgrows_a_real_models_window_and_goes_on():
+    model = OPENAI.model(base_url=URL, options={"temperature": 0, "max_tokens": 60, "stop": "."})
+    chat, sizes = Chat(LlmAgent("bot", model)), []
+    for day in range(12):
+        report = f"On day {day} the harbour was calm, and every boat came home early. " * 16
+        [reply] = await chat.say(f"{report}What is the capital of France?")
+        sizes.append(reply.usage_metadata.prompt_token_count)
+        print(sizes[-1], repr(reply.content_text()))
+        assert reply.content_text()
+    assert sizes[0] * len(sizes) > 2048 > max(sizes)
+
+
 @dataclasses.dataclass
 class Capital:
     city: str

@@ -11,7 +11,8 @@ from ..agent import Agent, Context
 from ..teams.steps import by_name, finish, path_of, run_step
 from .function_tool import FunctionTool
 from .loop import ModelLoop
-from .model import Model
+from .model import Model, check_model
+from .request import Instruction, Lessons
 from .tools import Tool
 from .transfer import TransferTool
 
@@ -25,14 +26,21 @@ class LlmAgent(Agent):
     Args:
         name: The author of its events. It cannot be empty, or ``"user"``.
         model: Such as ``OpenAIModel``, or ``ScriptedModel`` in tests.
-        instruction: The system prompt, or a function of the context that gives it.
+        instruction: The system prompt, or a function of the context that gives it, sync or async. A
+            function is called before each request.
         tools: What the model may call. A plain function becomes a ``FunctionTool``.
         sub_agents: The agents to which the model may transfer the conversation.
         output_type: The dataclass, attrs class, pydantic model or TypedDict that the answer must
             fit. The output is then its value as JSON.
         output_key: The state key that gets the output.
-        max_model_calls: The most requests that one attempt may make.
-        max_history: The most messages from other turns that the model is shown.
+        max_model_calls: The most requests that one attempt may make. A deferral or a wait for
+            approval does not start the count again.
+        max_history: The most messages from other turns that the model is shown. A call and its
+            result count as one. Above 16, the oldest are left out many at a time, down to half,
+            so that the provider's prompt cache keeps working.
+        max_context_tokens: The most tokens in a request, by an estimate of three bytes to a token.
+            Without it, the limit is learned when the provider refuses a request as too long.
+        summarize: The model that folds whatever would be left out into a running summary.
         description: Tells a model when to transfer to this agent.
     """
 
@@ -41,18 +49,23 @@ class LlmAgent(Agent):
         name: str,
         model: Model,
         *,
-        instruction: str | Callable[[Context], str] = "",
+        instruction: Instruction = "",
         tools: Iterable[Tool | Callable[..., Any]] = (),
         sub_agents: Iterable[Agent] = (),
         output_type: type | None = None,
         output_key: str | None = None,
         max_model_calls: int = 25,
         max_history: int = 100,
+        max_context_tokens: int | None = None,
+        summarize: Model | None = None,
         description: str = "",
     ) -> None:
         super().__init__(name, description=description, sub_agents=sub_agents)
-        if not (hasattr(model, "generate") and hasattr(model, "name")):
-            raise TypeError(f"model needs `name` and `generate`, as OpenAIModel has: got {model!r}")
+        check_model(model, "model")
+        if summarize is not None:
+            check_model(summarize, "summarize")
+        if max_context_tokens is not None and max_context_tokens < 1:
+            raise ValueError(f"max_context_tokens must be at least 1, not {max_context_tokens!r}")
         if max_model_calls < 1 or max_history < 0:
             raise ValueError("max_model_calls must be at least 1, and max_history at least 0")
         self.model = model
@@ -62,6 +75,9 @@ class LlmAgent(Agent):
         self.output_key = output_key
         self.max_model_calls = max_model_calls
         self.max_history = max_history
+        self.max_context_tokens = max_context_tokens
+        self.summarize = summarize
+        self._lessons = Lessons()
         self._targets = by_name(self.sub_agents)
         self._tools: dict[str, Tool] = {}
         for given in (*tools, *([TransferTool(self.sub_agents)] if self.sub_agents else [])):

@@ -17,6 +17,7 @@ from .model import ReplyEnding, ending_of
 # The error codes of stored events that change what a model is shown.
 BAD_OUTPUT = "model.bad_output"
 CONTENT_REFUSED = "model.content_refused"
+UNEXPLAINED_REFUSAL = "model.request_refused"
 
 _INTERRUPTED = {"error": "the call was interrupted, and may or may not have taken effect"}
 _NOT_APPROVED = {"error": "the call was not run: it was still waiting for approval"}
@@ -28,78 +29,95 @@ _GO_ON = Content.from_text("Continue.")
 Accepts = Callable[[Part], bool]
 
 
-class History(NamedTuple):
-    contents: tuple[Content, ...]
-    ends_with_correction: bool
-
-
-class _ShownEvent(NamedTuple):
-    """One event as it is shown. A call and its response count as one, and are never parted."""
+class Entry(NamedTuple):
+    """One event as it is shown. A call and its response are one entry, so nothing parts them."""
 
     position: int
     event: Event
     contents: list[Content]
 
 
-def history(ctx: Context, max_earlier: int, accepts: Accepts | None) -> History:
-    """The work in hand and up to ``max_earlier`` other messages, in order, with this turn last."""
-    progress, reader = ctx._turn.progress, _HistoryReader(ctx, accepts)
-    work = list(reader.current_work(reversed(progress.positions())))
-    others = reader.other_work(reversed(range(len(ctx.session.events))))
-    entries = sorted(
-        [*work, *_first_shown(others, max_earlier)],
-        key=lambda each: (each.event.invocation_id == ctx.invocation_id, each.position),
-    )
-    shown = [each for each in _with_late_answers(entries, progress) if each.contents]
-    # Providers want a user to speak first and last, and the two roles to alternate.
+class Messages(NamedTuple):
+    contents: tuple[Content, ...]
+    ends_with_correction: bool
+
+
+def as_messages(entries: list[Entry], notes: list[str], turn: str) -> Messages:
+    """Providers want a user to speak first and last, and the two roles to alternate."""
+    shown = [each for each in entries if each.contents]
     from_user = dropwhile(lambda each: each.contents[0].role == "model", shown)
-    contents = chain.from_iterable(each.contents for each in from_user)
+    contents = chain(map(Content.from_text, notes), *(each.contents for each in from_user))
     messages = [
         Content(role, chain.from_iterable(content.parts for content in run))
         for role, run in groupby(contents, lambda content: content.role)
     ]
-    if not messages:
-        return History((_GO_ON,), False)
+    if not (messages and shown):
+        return Messages(tuple(messages) or (_GO_ON,), False)
     last = shown[-1].event
-    is_this_turn = last.invocation_id == ctx.invocation_id
+    is_this_turn = last.invocation_id == turn
     if messages[-1].role == "model" and not (is_this_turn and _is_paused(last)):
         messages.append(_GO_ON)
-    return History(tuple(messages), is_this_turn and last.error_code == BAD_OUTPUT)
+    return Messages(tuple(messages), is_this_turn and last.error_code == BAD_OUTPUT)
 
 
-def _first_shown(entries: Iterator[_ShownEvent], count: int) -> Iterator[_ShownEvent]:
-    """Reads no further than it must, however long the session is."""
-    while count and (entry := next(entries, None)):
-        count -= bool(entry.contents)
-        yield entry
+class History:
+    """Reads events newest first, so that it has met a call's response before the call.
 
+    What a provider refused is left out of other turns, or it would refuse those too. A turn that
+    was refused without a reason is a *suspect*, and is left out only with ``hide_suspects``.
+    """
 
-class _HistoryReader:
-    """Reads events newest first, so that it has met a call's response before the call."""
-
-    def __init__(self, ctx: Context, accepts: Accepts | None) -> None:
+    def __init__(
+        self, ctx: Context, accepts: Accepts | None = None, *, hide_suspects: bool = False
+    ) -> None:
+        self.suspects: list[Event] = []  # the refusals of those that have been read
         self._ctx = ctx
         self._accepts = accepts
+        self._hide_suspects = hide_suspects
         self._progress = ctx._turn.progress
         self._index = self._progress.index
         self._responses: dict[Id, FunctionResponse] = {}
 
-    def current_work(self, positions: Iterable[int]) -> Iterator[_ShownEvent]:
-        for position, event in self._visible(positions):
-            if (contents := self._contents(event)) or _brings_answers(event):
-                yield _ShownEvent(position, event, contents)
+    def recent(self, count: int, since: int) -> list[Entry]:
+        """The work in hand and up to ``count`` other messages, in order, with this turn last.
 
-    def other_work(self, positions: Iterable[int]) -> Iterator[_ShownEvent]:
-        """Without what a provider refused, which would make it refuse this turn too.
-
-        That is whatever came between a piece of work's last good reply and its refusal.
+        It reads no further back than it must, and not before the position ``since``.
         """
+        entries = [*self._current_work()]
+        positions = reversed(range(since, len(self._ctx.session.events)))
+        others = self._read(
+            pair for pair in self._visible(positions) if not self.is_current(pair[1])
+        )
+        while count and (entry := next(others, None)):
+            count -= bool(entry.contents)
+            entries.append(entry)
+        turn = self._ctx.invocation_id
+        entries.sort(key=lambda each: (each.event.invocation_id == turn, each.position))
+        return [*_with_late_answers(entries, self._progress)]
+
+    def between(self, start: int, stop: int) -> list[Entry]:
+        """The entries at these positions, in order."""
+        return [*self._read(self._visible(reversed(range(start, stop))))][::-1]
+
+    def is_current(self, event: Event) -> bool:
+        return self._index.work_of(event.invocation_id) == self._progress.work
+
+    def _current_work(self) -> Iterator[Entry]:
+        for position, event in self._visible(reversed(self._progress.positions())):
+            if (contents := self._contents(event)) or brings_answers(event):
+                yield Entry(position, event, contents)
+
+    def _read(self, events: Iterable[tuple[int, Event]]) -> Iterator[Entry]:
+        """A refusal is for whatever came between it and its piece of work's last good reply."""
         refused: dict[Id, bool] = {}
-        for position, event in self._visible(positions):
-            if (work := self._index.work_of(event.invocation_id)) == self._progress.work:
-                continue
-            if _is_refusal(event):
-                refused.setdefault(work, True)  # unless a later attempt got a good reply
+        for position, event in events:
+            work = self._index.work_of(event.invocation_id)
+            # If the work is known already, a later attempt got a good reply or was refused too.
+            if work not in refused and _is_refusal(event):
+                refused[work] = True
+            elif work not in refused and event.error_code == UNEXPLAINED_REFUSAL:
+                refused[work] = self._hide_suspects
+                self.suspects.append(event)
             contents, left_out = self._contents(event), refused.get(work, False)
             if event.finish_reason and not is_rejected(event):
                 refused[work] = False
@@ -107,8 +125,8 @@ class _HistoryReader:
                 contents = [_left_out(content) for content in contents]
             elif self._accepts:
                 contents = [_sendable(content, self._accepts) for content in contents]
-            if contents or (_brings_answers(event) and not left_out):
-                yield _ShownEvent(position, event, contents)
+            if contents or (brings_answers(event) and not left_out):
+                yield Entry(position, event, contents)
 
     def _visible(self, positions: Iterable[int]) -> Iterator[tuple[int, Event]]:
         events, branch = self._ctx.session.events, self._ctx.branch
@@ -134,7 +152,7 @@ class _HistoryReader:
         if event.author == "user":
             return [Content("user", parts)]
         if not is_own:
-            retold = list(_retold(event.author, [*parts, *results]))
+            retold = list(retell(event.author, [*parts, *results]))
             return [Content("user", retold)] if retold else []
         return [Content("model", parts), *([Content("user", results)] if results else [])]
 
@@ -155,14 +173,14 @@ class _HistoryReader:
                 )
 
 
-def _with_late_answers(entries: list[_ShownEvent], progress: Progress) -> Iterator[_ShownEvent]:
+def _with_late_answers(entries: list[Entry], progress: Progress) -> Iterator[Entry]:
     """An answer must be shown beside its call. If others spoke first, say when it really came."""
     index = progress.index
     asked: dict[Id, tuple[str, int]] = {}
     for number, entry in enumerate(entries):
         event, notes = entry.event, []
         asked.update((call.id, (call.name, number)) for call in event.function_calls())
-        if _brings_answers(event) and event.invocation_id not in index.bad_answers:
+        if brings_answers(event) and event.invocation_id not in index.bad_answers:
             work = index.work_of(event.invocation_id)
             for answer in event.function_responses():
                 name, since = asked.get(answer.id, ("", number))
@@ -180,7 +198,7 @@ def _in_line(one: str | None, other: str | None) -> bool:
     return all(a == b for a, b in zip(one.split("."), other.split("."), strict=False))
 
 
-def _brings_answers(event: Event) -> bool:
+def brings_answers(event: Event) -> bool:
     return event.author == "user" and bool(event.function_responses())
 
 
@@ -223,7 +241,7 @@ def _sendable(content: Content, accepts: Accepts) -> Content:
     return Content(content.role, [part if accepts(part) else note(part) for part in content.parts])
 
 
-def _retold(author: str, parts: Iterable[Part]) -> Iterator[Part]:
+def retell(author: str, parts: Iterable[Part]) -> Iterator[Part]:
     """Another agent's message, as context: the model must not take its calls for its own."""
     for part in parts:
         if part.thought:

@@ -9,6 +9,7 @@ from typing import Any
 from .tools import UNPARSED
 
 _fenced = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE).fullmatch
+_end_of_thinking = re.compile(r"</(?:think|thinking|thought|reasoning)>|\[/THINK\]").search
 _spaces = re.compile(r"\s*").match
 
 
@@ -18,6 +19,17 @@ def parse_json(text: str) -> Any:
     if len(values) != 1:
         raise ValueError(f"expected one JSON value, found {len(values)}")
     return values[0]
+
+
+def parse_answer(text: str) -> Any:
+    """Like ``parse_json``, after any thinking that the model wrote before its answer."""
+    try:
+        return parse_json(text)
+    except ValueError:
+        # The opening tag is not needed: some chat templates put it in the prompt.
+        if (end := _end_of_thinking(text)) is None:
+            raise
+        return parse_json(text[end.end() :])
 
 
 def parse_arguments(text: str) -> Mapping[str, Any]:

@@ -5,10 +5,11 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Protocol
 
 import attrs
+import trio
 
 from ...errors import AmbientError
 from ...events import Content, Event, FinishReason, Part
-from ..metering import Tokens
+from ..metering import Charge
 from .tools import Tool
 
 EmitPart = Callable[[Part], Awaitable[object]]
@@ -34,13 +35,42 @@ class ModelRequest:
     output_schema: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True)
     is_correction: bool = attrs.field(default=False, kw_only=True)
     # How our own models report what they spent, since a request that fails returns no event.
-    _report: Callable[[Tokens], None] = attrs.field(
-        default=lambda tokens: None, kw_only=True, eq=False, repr=False
+    _charge: Charge = attrs.field(factory=Charge, kw_only=True, eq=False, repr=False)
+    # Tells the readers of partial events that the text so far is void.
+    _start_over: Callable[[], Awaitable[object]] = attrs.field(
+        default=trio.lowlevel.checkpoint, kw_only=True, eq=False, repr=False
     )
 
 
 class ContentRefused(AmbientError):
     """The provider refused a request for what it held. Later turns leave that content out."""
+
+
+class UnexplainedRefusal(AmbientError):
+    """The provider refused a request, and did not say whether its content was the cause."""
+
+
+class QuotaSpent(AmbientError):
+    """The account has no funds, or has reached a spend limit."""
+
+
+CONTEXT_OVERFLOW = "model.context_overflow"
+WINDOW_FULL = "the context window is full"
+"""The ``error_message`` of a reply that was cut off because its request left it too little room."""
+
+
+class ContextOverflow(AmbientError):
+    """A request was too long. Its ``tokens`` and the ``window`` are known if the provider said."""
+
+    window: int | None = None
+    tokens: int | None = None
+
+
+def check_model(model: object, argument: str) -> None:
+    if not (hasattr(model, "generate") and hasattr(model, "name")):
+        raise TypeError(
+            f"{argument} needs `name` and `generate`, as OpenAIModel has: got {model!r}"
+        )
 
 
 class Model(Protocol):
@@ -55,7 +85,11 @@ class Model(Protocol):
         """``await emit`` each piece of text as it comes, then return the whole reply.
 
         The reply has ``content``, and whatever else is known: ``finish_reason``,
-        ``usage_metadata``, ``model_version``. A failure is raised. Cancellation ends the request.
+        ``usage_metadata``, ``model_version``. Cancellation ends the request.
+
+        A failure is raised. After an ``AmbientError`` with the code ``model.context_overflow``, the
+        model is asked again with less. After ``model.unavailable`` or ``model.rate_limited``, a
+        ``Fallback`` asks its next model.
         """
 
 
@@ -79,7 +113,11 @@ _TABLE: list[tuple[ReplyEnding, str, str]] = [
         "tool_calls function_call end_turn stop_sequence tool_use eos eos_token",
     ),
     (ReplyEnding.PAUSED, "PAUSE_TURN", ""),
-    (ReplyEnding.CUT_OFF, "MAX_TOKENS", "length model_length model_context_window_exceeded"),
+    (
+        ReplyEnding.CUT_OFF,
+        "MAX_TOKENS",
+        "length model_length model_context_window_exceeded max_output_tokens",
+    ),
     (ReplyEnding.CUT_OFF, "CONTINUATION", ""),
     (ReplyEnding.REFUSED, "SAFETY", "content_filter refusal"),
     (ReplyEnding.REFUSED, "BLOCKLIST", ""),
@@ -103,6 +141,7 @@ _TABLE: list[tuple[ReplyEnding, str, str]] = [
     (ReplyEnding.BROKEN, "MISSING_THOUGHT_SIGNATURE", ""),
     (ReplyEnding.BROKEN, "FINISH_REASON_UNSPECIFIED", ""),
     (ReplyEnding.BROKEN, "OTHER", "error abort insufficient_system_resource"),
+    (ReplyEnding.BROKEN, "OTHER", "max_messages steered reasoning_deadline_exceeded"),
 ]
 
 _ROWS = {

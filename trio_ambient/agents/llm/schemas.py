@@ -20,7 +20,7 @@ import typing_extensions
 from pydantic.json_schema import GenerateJsonSchema
 
 from ..agent import Context
-from .json_text import parse_json
+from .json_text import parse_answer, parse_json
 from .tools import ToolContext, ToolError
 
 _any = pydantic.TypeAdapter[Any](Any, config=pydantic.ConfigDict(ser_json_bytes="base64"))
@@ -172,7 +172,7 @@ class OutputType:
     def parse(self, text: str) -> Any:
         """The answer as JSON, or a ``ValueError`` that tells the model what is wrong."""
         try:
-            tree = parse_json(text)
+            tree = parse_answer(text)
         except ValueError as error:
             raise ValueError(f"it is not JSON: {error}") from None
         try:

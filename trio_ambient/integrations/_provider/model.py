@@ -8,15 +8,19 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar
+from urllib.parse import urlsplit
 
+import attrs
+import httpx2
 import trio
 
 from ...agents.llm.model import EmitPart, ModelRequest
+from ...agents.llm.window import request_tokens, text_tokens
 from ...agents.metering import Tokens, runtime_retries
 from ...errors import AmbientError, advise_retry, retry_advice
 from ...events import Event, Part
 from .._secrets import header_secrets
-from .errors import model_error
+from .errors import SchemaRefused, model_error
 from .http import closing_responses, new_client, unwind
 
 Json = dict[str, Any]
@@ -31,26 +35,44 @@ _PROTOCOL_HEADERS = {"content-type", "anthropic-version"}
 class ReplyParser(ABC):
     """Puts the reply to the request ``body`` together from one provider's chunks."""
 
-    def __init__(self, body: Json) -> None:
+    def __init__(self, body: Json, origin: str) -> None:
+        self.origin = origin
         self.has_begun = False
+        self.has_timed_out = False
+        self.written: list[str] = []  # the pieces of text and of arguments so far
 
     @abstractmethod
     def read(self, chunk: Any) -> list[Part]:
         """Take in a chunk, and return the pieces of text that it brought."""
 
     @abstractmethod
+    def is_over(self) -> bool:
+        """Whether the provider has said that the reply is over."""
+
+    @abstractmethod
     def tokens(self) -> Tokens | None:
         """What the provider has counted so far."""
 
     @abstractmethod
-    def whole(self) -> Event | None:
-        """``None`` if the provider has not said that the reply is over."""
+    def whole(self) -> Event:
+        """The reply, once it is over."""
+
+    def cost(self, request: ModelRequest, was_cancelled: bool) -> Tokens | None:
+        """The provider's count, or an estimate for a request that it bills but has not counted."""
+        counted = self.tokens()
+        if counted and self.is_over():
+            return counted
+        if not (self.written or self.is_over() or self.has_timed_out or was_cancelled):
+            return counted
+        counted = counted or Tokens(request_tokens(request), 0)
+        written = max(counted.output_tokens, text_tokens("".join(self.written)))
+        return attrs.evolve(counted, output_tokens=written)
 
 
 class ProviderModel(ABC):
     provider_name: str  # for traces, as OpenTelemetry's GenAI conventions spell it
     _key_variable: ClassVar[str]
-    _parser_type: ClassVar[type[ReplyParser]]
+    _parser_type: type[ReplyParser]
     _headers_variable: ClassVar[str | None] = None  # the SDK reads "Name: value" lines from it
     _account_headers: ClassVar[tuple[str, ...]] = ()  # the SDK fills these from other variables
 
@@ -86,19 +108,34 @@ class ProviderModel(ABC):
             own = {**self._key_header(), **(headers or {})}
             self._http = new_client(timeout, drop=self._environment_headers(), add=own)
         self._api_url = self._make_client(base_url)
+        # Reasoning is signed or encrypted for the model that wrote it, so it is stored with this.
+        self._origin = f"{urlsplit(self._api_url).hostname}/{name}"
         self._schema_with_tools = (
             self._takes_schema_with_tools() if schema_with_tools is None else schema_with_tools
         )
 
     async def generate(self, request: ModelRequest, emit: EmitPart) -> Event:
         """Stream one reply. Cancellation closes the connection, which ends the request."""
+        try:
+            return await self._with_retries(request, emit)
+        except SchemaRefused:
+            if request.output_schema is None:
+                raise
+        # Providers have limits on a schema that they do not publish. The instruction has it too.
+        await request._charge.check_budgets()
+        return await self._with_retries(attrs.evolve(request, output_schema=None), emit)
+
+    async def _with_retries(self, request: ModelRequest, emit: EmitPart) -> Event:
         body = self._body(request)
         retries_left = 0 if runtime_retries.get() else self._max_retries
         for retry in itertools.count():
-            reply = self._parser_type(body)
+            reply, was_cancelled = self._parser_type(body, self._origin), False
             try:
                 await self._stream(body, reply, emit)
                 break
+            except trio.Cancelled:
+                was_cancelled = True
+                raise
             except AmbientError as error:
                 permanent, after = retry_advice(error)
                 if (
@@ -109,12 +146,13 @@ class ProviderModel(ABC):
                 ):
                     raise
             finally:
-                if tokens := reply.tokens():
-                    request._report(tokens)
+                if tokens := reply.cost(request, was_cancelled):
+                    request._charge.record(tokens)
             await trio.sleep(after or _backoff(retry))
-        if (event := reply.whole()) is None:
+            await request._charge.check_budgets()
+        if not reply.is_over():
             raise AmbientError("model.stream_cut", f"the reply of {self.name!r} was cut off")
-        return event
+        return reply.whole()
 
     def accepts(self, part: Part) -> bool:
         """Whether the provider can be sent this part."""
@@ -164,7 +202,7 @@ class ProviderModel(ABC):
 
     async def _stream(self, body: Json, reply: ReplyParser, emit: EmitPart) -> None:
         async with closing_responses():
-            with self._provider_errors():
+            with self._provider_errors(reply):
                 chunks = aiter(await self._send(body))
             try:
                 while (parts := await self._next_parts(chunks, reply)) is not None:
@@ -176,22 +214,32 @@ class ProviderModel(ABC):
     async def _next_parts(
         self, chunks: AsyncIterator[Any], reply: ReplyParser
     ) -> list[Part] | None:
-        with self._provider_errors():
+        with self._provider_errors(reply):
             if (chunk := await anext(chunks, None)) is None:
                 return None
             reply.has_begun = True
-            return reply.read(chunk)
+            parts = reply.read(chunk)
+            reply.written += [part.text for part in parts if part.text]
+            return parts
 
     @contextmanager
-    def _provider_errors(self) -> Iterator[None]:
+    def _provider_errors(self, reply: ReplyParser) -> Iterator[None]:
         try:
             yield
         except Exception as error:
+            reply.has_timed_out = _is_timeout(error)
             failure = model_error(self.name, error, self._secrets)
             raise failure from failure.__cause__
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"
+
+
+def _is_timeout(error: BaseException | None) -> bool:
+    """Whether the request was sent and then met with silence. Some SDKs wrap that error."""
+    return error is not None and (
+        isinstance(error, httpx2.ReadTimeout) or _is_timeout(error.__cause__)
+    )
 
 
 def _backoff(retry: int) -> float:

@@ -104,7 +104,8 @@ class AdkInvoker:
         send: Callable[[Event | TrioCall], Awaitable[object]],
     ) -> None:
         """This runs under asyncio."""
-        metered_turn.set(None if meter is None else MeteredTurn(meter, send, self._can_resume))
+        metered = None if meter is None else MeteredTurn(meter, send, self._can_resume)
+        metered_turn.set(metered)
         address = self._address(user_id, session_id)
         session = await self._sessions.get_session(**address)
         session = session or await self._sessions.create_session(**address)
@@ -134,6 +135,8 @@ class AdkInvoker:
             async for event in events:
                 text = event.model_dump_json(by_alias=True, exclude_none=True)
                 await send(wire.loads(text, "adk-python"))
+        if metered:
+            await metered.charge_compactions()
 
     def _address(self, user_id: str, session_id: str) -> dict[str, Any]:
         return {"app_name": self._runner.app_name, "user_id": user_id, "session_id": session_id}

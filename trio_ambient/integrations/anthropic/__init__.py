@@ -6,7 +6,7 @@ from typing import Any
 from ...agents.llm.model import ModelRequest
 from ...errors import missing_extra
 from ...events import Part
-from .._provider.schemas import closed, is_fixed, is_recursive
+from .._provider.schemas import closed, expanded, is_fixed, is_recursive, tool_schema
 
 try:
     import anthropic
@@ -20,6 +20,8 @@ except ModuleNotFoundError as error:
 __all__ = ["AnthropicModel"]
 
 _MEDIA_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp", "application/pdf")
+# Anthropic's limits on a schema that it enforces.
+_MAX_UNIONS, _MAX_OPTIONAL_FIELDS = 16, 24
 
 
 class AnthropicModel(ProviderModel):
@@ -69,7 +71,11 @@ class AnthropicModel(ProviderModel):
         given = list(options.pop("tools", None) or ())
         given_names = {tool.get("name") for tool in given}
         own = [
-            {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+            {
+                "name": tool.name,
+                "description": tool.description,
+                "input_schema": tool_schema(tool.parameters),
+            }
             for tool in request.tools
             if tool.name not in given_names
         ]
@@ -96,5 +102,11 @@ def _output_format(output_schema: Mapping[str, Any] | None) -> Json | None:
     schema = closed(output_schema)
     # Anthropic cannot enforce these. The SDK would turn a free-form mapping into an empty one.
     if not is_fixed(schema) or is_recursive(schema):
+        return None
+    unions = optional = 0
+    for each in expanded(schema, schema):
+        unions += "anyOf" in each or "oneOf" in each or isinstance(each.get("type"), list)
+        optional += len(each.get("properties", ())) - len(each.get("required", ()))
+    if unions > _MAX_UNIONS or optional > _MAX_OPTIONAL_FIELDS:
         return None
     return {"type": "json_schema", "schema": anthropic.transform_schema(schema)}

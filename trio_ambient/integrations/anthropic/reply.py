@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from ...agents.llm.json_text import parse_arguments
-from ...agents.llm.model import finish_reason
+from ...agents.llm.model import WINDOW_FULL, finish_reason
 from ...agents.metering import Tokens
 from ...events import Content, Event, FunctionCall, Part, UsageMetadata
 from .._provider.model import Json, ReplyParser
@@ -58,8 +58,8 @@ class _Block:
 
 
 class AnthropicReplyParser(ReplyParser):
-    def __init__(self, body: Json) -> None:
-        super().__init__(body)
+    def __init__(self, body: Json, origin: str) -> None:
+        super().__init__(body, origin)
         self._body = body
         self._blocks: dict[int, _Block] = {}
         self._usage: Json = {}
@@ -74,6 +74,8 @@ class AnthropicReplyParser(ReplyParser):
             case "content_block_start":
                 self._blocks[chunk.index] = _Block(_as_tree(chunk.content_block))
             case "content_block_delta":
+                if chunk.delta.type == "input_json_delta":
+                    self.written.append(chunk.delta.partial_json)
                 return self._blocks[chunk.index].read(chunk.delta)
             case "message_delta":
                 self._finish = chunk.delta.stop_reason or self._finish
@@ -83,6 +85,9 @@ class AnthropicReplyParser(ReplyParser):
     def _count(self, usage: Any) -> None:
         if usage:
             self._usage |= {name: n for name, n in _as_tree(usage).items() if n is not None}
+
+    def is_over(self) -> bool:
+        return self._finish is not None
 
     def tokens(self) -> Tokens | None:
         if not (usage := self._usage):
@@ -94,17 +99,17 @@ class AnthropicReplyParser(ReplyParser):
             usage.get("output_tokens", 0),
             reads,
             writes,
-            min(writes, usage.get("cache_creation", {}).get("ephemeral_1h_input_tokens") or 0),
-            usage.get("server_tool_use", {}).get("web_search_requests") or 0,
+            reported=("anthropic", {"usage": usage}),
+            tier={name: usage.get(name) for name in ("speed", "service_tier", "inference_geo")},
         )
 
-    def whole(self) -> Event | None:
-        if self._finish is None:
-            return None
+    def whole(self) -> Event:
+        assert self._finish is not None
         tokens = self.tokens() or Tokens(0, 0)
         return Event(
             content=Content("model", self._parts()),
             finish_reason=finish_reason(self._finish),
+            error_message=WINDOW_FULL if self._finish == "model_context_window_exceeded" else None,
             model_version=self._model,
             usage_metadata=UsageMetadata(
                 prompt_token_count=tokens.input_tokens,

@@ -13,6 +13,7 @@ from ...agents.approver import WEEK, check_timeout
 from ...agents.llm import Tool, ToolContext, ToolError
 from ...agents.llm.history import as_json
 from ...errors import AmbientError, missing_extra
+from .._provider.schemas import NOT_AT_ROOT
 
 try:
     import mcp
@@ -120,7 +121,7 @@ class _McpTool(Tool):
         self, server: McpServer, tool: mcp.Tool, name: str, gated: bool, timeout: float
     ) -> None:
         schema = {"type": "object", **tool.input_schema}
-        schema["properties"] = schema.get("properties") or {}  # OpenAI refuses a schema without
+        schema["properties"] = schema.get("properties") or {}
         super().__init__(
             name, tool.description or "", schema, needs_approval=gated, approval_timeout=timeout
         )
@@ -129,6 +130,8 @@ class _McpTool(Tool):
 
     async def call(self, args: Mapping[str, Any], ctx: ToolContext) -> Mapping[str, Any]:
         """Cancellation tells the server to stop the call, and leaves the server running."""
+        if self.parameters.keys() & NOT_AT_ROOT:  # the provider was not sent these rules
+            await self._effective_args(args)
         result = await self._server.call(self._own_name, args)
         text, data = "\n".join(map(_as_text, result.content)), result.structured_content
         has_data = data not in (None, {})

@@ -1,33 +1,29 @@
-"""Models behind OpenAI's Chat Completions API, which Ollama, vLLM and llama.cpp also serve."""
+"""Models behind OpenAI's API, or a compatible server such as Ollama, vLLM or llama.cpp."""
 
-import base64
-import hashlib
-from collections.abc import AsyncIterable, Iterator, Mapping
-from typing import Any
+from collections.abc import AsyncIterable, Mapping
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from ...agents.llm.history import as_json
 from ...agents.llm.model import ModelRequest
 from ...errors import missing_extra
-from ...events import Content, Part
-from .._provider.notes import notes_of
-from .._provider.schemas import closed, is_fixed, subschemas
+from ...events import Part
+from .._provider.schemas import tool_schema
 
 try:
     import openai
 
-    from .._provider.model import Json, ProviderModel, encodable
-    from .chat import OpenAIReplyParser
+    from .._provider.model import Json, ProviderModel
+    from .chat import ChatReplyParser, chat_body
+    from .responses import ResponsesReplyParser, responses_body
 except ModuleNotFoundError as error:
     raise missing_extra("openai", "OpenAIModel") from error
 
 __all__ = ["OpenAIModel"]
 
-# A schema with any other keyword may be refused in strict mode, so it is sent as a guide.
-_STRICT_KEYWORDS = {
-    *("type", "title", "description", "enum", "const", "anyOf", "$ref", "$defs"),
-    *("properties", "required", "additionalProperties", "items", "minItems", "maxItems"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+_CHAT_ONLY_OPTIONS = {
+    *("audio", "frequency_penalty", "logit_bias", "logprobs", "modalities", "n", "prediction"),
+    *("presence_penalty", "response_format", "seed", "stop", "stream_options", "verbosity"),
+    "web_search_options",
 }
 
 
@@ -36,12 +32,16 @@ class OpenAIModel(ProviderModel):
 
     Args:
         name: The provider's name for the model.
+        api: ``"responses"``, which stores nothing at the provider, or ``"chat"``, for Chat
+            Completions. By default it is the first at OpenAI's own address, unless ``options`` has
+            a field that only the second takes, such as ``seed``. Elsewhere it is the second.
         base_url: Another server. It is not sent the key or headers in the provider's variables.
         api_key: By default, ``OPENAI_API_KEY``.
         timeout: The longest silence, in seconds.
         max_retries: For requests that fail before their reply begins, outside a run that has a
             ``Retry``.
-        options: Fields of each request's body, such as ``temperature``.
+        options: Fields of each request's body, such as ``temperature``. ``tools`` here are
+            added to the agent's own. ``stream_options=None`` is for a server that refuses them.
         headers: Sent with each request.
         schema_with_tools: Whether the server can enforce a typed answer in a request that also
             offers tools. By default, only where that is known to work.
@@ -49,9 +49,35 @@ class OpenAIModel(ProviderModel):
 
     provider_name = "openai"
     _key_variable = "OPENAI_API_KEY"
-    _parser_type = OpenAIReplyParser
     _headers_variable = "OPENAI_CUSTOM_HEADERS"
     _account_headers = ("openai-organization", "openai-project")
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        api: Literal["responses", "chat"] | None = None,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        timeout: float = 600.0,
+        max_retries: int = 2,
+        options: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+        schema_with_tools: bool | None = None,
+    ) -> None:
+        if api not in ("responses", "chat", None):
+            raise ValueError(f"api is 'responses' or 'chat', not {api!r}")
+        self.api = api
+        super().__init__(
+            name,
+            base_url=base_url,
+            api_key=api_key,
+            timeout=timeout,
+            max_retries=max_retries,
+            options=options,
+            headers=headers,
+            schema_with_tools=schema_with_tools,
+        )
 
     def accepts(self, part: Part) -> bool:
         """Text, images other than SVG, and inline PDFs."""
@@ -69,7 +95,14 @@ class OpenAIModel(ProviderModel):
         client = openai.AsyncOpenAI(
             base_url=base_url, api_key=self._key, max_retries=0, http_client=self._http
         )
-        self._completions: Any = client.chat.completions  # a slow import, so not left to a run
+        if self.api is None:
+            is_openai = f".{client.base_url.host}".endswith(".api.openai.com")
+            suits = is_openai and _CHAT_ONLY_OPTIONS.isdisjoint(self._options)
+            self.api = "responses" if suits else "chat"
+        is_chat = self.api == "chat"
+        self._parser_type = ChatReplyParser if is_chat else ResponsesReplyParser
+        # This is a slow import, so it is not left to a run.
+        self._endpoint: Any = client.chat.completions if is_chat else client.responses
         return str(client.base_url)
 
     def _takes_schema_with_tools(self) -> bool:
@@ -80,97 +113,28 @@ class OpenAIModel(ProviderModel):
         self._check_parts(request)
         options = dict(self._options)
         given = list(options.pop("tools", None) or ())
-        given_names = {tool.get("function", {}).get("name") for tool in given}
+        given_names = {tool.get("function", tool).get("name") for tool in given}
         functions = [
-            {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+            {
+                "name": tool.name,
+                "description": tool.description,
+                "parameters": tool_schema(tool.parameters),
+            }
             for tool in request.tools
             if tool.name not in given_names
         ]
         own = [{"type": "function", "function": function} for function in functions]
         schema, tools = self._schema_and_tools(request, own + given)
-        system = [{"role": "system", "content": request.instruction}] if request.instruction else []
-        messages = [m for content in request.contents for m in _messages(content, bool(tools))]
-        body: Json = {"messages": system + messages}
-        if (streaming := options.pop("stream_options", {})) is not None:
-            body["stream_options"] = {"include_usage": True, **streaming}
-        if tools:
-            body["tools"] = tools
-        elif schema:  # these are refused in a request with no tools
+        if schema and not tools:  # these are refused in a request with no tools
             options.pop("tool_choice", None)
             options.pop("parallel_tool_calls", None)
-        if schema:
-            body["response_format"] = _response_format(schema)
-        return encodable(body) | options
+        make_body = chat_body if self.api == "chat" else responses_body
+        return make_body(request, schema, tools, options, self._origin)
 
     async def _send(self, body: Json) -> AsyncIterable[Any]:
-        stream: AsyncIterable[Any] = await self._completions.create(
-            model=self.name, stream=True, messages=[], extra_body=body
+        # The SDK insists on `messages`, which `extra_body` then replaces without checking it.
+        required: Json = {"messages": []} if self.api == "chat" else {}
+        stream: AsyncIterable[Any] = await self._endpoint.create(
+            model=self.name, stream=True, extra_body=body, **required
         )
         return stream
-
-
-def _response_format(output_schema: Mapping[str, Any]) -> Json:
-    schema = closed(output_schema)
-    strict = is_fixed(schema) and all(
-        each.keys() <= _STRICT_KEYWORDS
-        and set(each.get("required", ())) == set(each.get("properties", ()))
-        and ("$ref" not in each or len(each) == 1)
-        for each in subschemas(schema)
-    )
-    named = {"name": "answer", "schema": schema, "strict": strict}
-    return {"type": "json_schema", "json_schema": named}
-
-
-def _messages(content: Content, has_tools: bool) -> Iterator[Json]:
-    said, calls = [], []
-    reasoning: Json = {}
-    extra: Json = {}
-    for part in content.parts:
-        if result := part.function_response:
-            text = as_json(result.response)
-            yield {"role": "tool", "tool_call_id": _call_id(result.id), "content": text}
-        elif call := part.function_call:
-            function = {"name": call.name, "arguments": as_json(call.args)}
-            tree = {"id": _call_id(call.id), "type": "function", "function": function}
-            calls.append(tree | _noted(part, "extra_content"))
-        elif part.thought:
-            if field := notes_of(part).get("reasoning_field"):
-                reasoning[field] = part.text
-            reasoning |= _noted(part, "reasoning_details")
-        else:
-            said.append(_block(part))
-            extra |= _noted(part, "extra_content")
-    if said or calls:
-        # Every compatible server takes a string; not all take a list.
-        is_text = all(block["type"] == "text" for block in said)
-        yield {
-            "role": "assistant" if content.role == "model" else "user",
-            "content": "\n\n".join(block["text"] for block in said) if is_text else said,
-            **({"tool_calls": calls} if calls else {}),
-            # Servers demand their reasoning back around tool calls, and some refuse it elsewhere.
-            **(reasoning if calls or has_tools else {}),
-            **extra,
-        }
-
-
-def _noted(part: Part, name: str) -> Json:
-    return {name: note} if (note := notes_of(part).get(name)) else {}
-
-
-def _call_id(call_id: str | None) -> str | None:
-    """An id that we made up goes out as nine letters and digits, the only form Mistral takes."""
-    if call_id and call_id.startswith("adk-"):
-        return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
-    return call_id
-
-
-def _block(part: Part) -> Json:
-    if (blob := part.inline_data) is not None:
-        url = f"data:{blob.mime_type};base64,{base64.b64encode(blob.data).decode()}"
-        if blob.mime_type == "application/pdf":
-            file = {"filename": blob.display_name or "document.pdf", "file_data": url}
-            return {"type": "file", "file": file}
-        return {"type": "image_url", "image_url": {"url": url}}
-    if part.file_data:
-        return {"type": "image_url", "image_url": {"url": part.file_data.file_uri}}
-    return {"type": "text", "text": part.text}

@@ -1,21 +1,140 @@
-"""Reads a Chat Completions stream, from OpenAI or from a server that only resembles it."""
+"""The Chat Completions API, at OpenAI or at a server that only resembles it."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
 
-from ...agents.llm.model import ReplyEnding, ending_of, finish_reason, is_listed
+import attrs
+
+from ...agents.llm.history import as_json
+from ...agents.llm.model import (
+    WINDOW_FULL,
+    ModelRequest,
+    ReplyEnding,
+    ending_of,
+    finish_reason,
+    is_listed,
+)
 from ...agents.metering import Tokens
 from ...events import Content, Event, FinishReason, Part, UsageMetadata
-from .._provider.model import Json, ReplyParser
-from .._provider.notes import with_notes
+from .._provider.model import Json, ReplyParser, encodable
+from .._provider.notes import notes_of, with_notes
 from .chat_calls import Calls
+from .common import answer_schema, data_url, filled_window, sendable_id
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
 
 
-class OpenAIReplyParser(ReplyParser):
-    def __init__(self, body: Json) -> None:
-        super().__init__(body)
+def chat_body(
+    request: ModelRequest,
+    schema: Mapping[str, Any] | None,
+    tools: list[Json],
+    options: Json,
+    origin: str,
+) -> Json:
+    system = [{"role": "system", "content": request.instruction}] if request.instruction else []
+    messages = [m for each in request.contents for m in _messages(each, bool(tools), origin)]
+    body: Json = {"messages": system + messages}
+    if (streaming := options.pop("stream_options", {})) is not None:
+        body["stream_options"] = {"include_usage": True, **streaming}
+    if tools:
+        body["tools"] = tools
+    if schema:
+        body["response_format"] = {"type": "json_schema", "json_schema": answer_schema(schema)}
+    return encodable(body) | options
+
+
+def _messages(content: Content, has_tools: bool, origin: str) -> Iterator[Json]:
+    said, calls = [], []
+    reasoning: Json = {}
+    extra: Json = {}
+    for part in content.parts:
+        if result := part.function_response:
+            text = as_json(result.response)
+            yield {"role": "tool", "tool_call_id": sendable_id(result.id), "content": text}
+        elif call := part.function_call:
+            function = {"name": call.name, "arguments": as_json(call.args)}
+            tree = {"id": sendable_id(call.id), "type": "function", "function": function}
+            calls.append(tree | _noted(part, "extra_content"))
+        elif part.thought:
+            if notes_of(part).get("origin", origin) != origin:
+                continue
+            if field := notes_of(part).get("reasoning_field"):
+                reasoning[field] = part.text
+            reasoning |= _noted(part, "reasoning_details")
+        else:
+            said.append(_block(part))
+            extra |= _noted(part, "extra_content")
+    if said or calls:
+        # Every compatible server takes a string; not all take a list.
+        is_text = all(block["type"] == "text" for block in said)
+        yield {
+            "role": "assistant" if content.role == "model" else "user",
+            "content": "\n\n".join(block["text"] for block in said) if is_text else said,
+            **({"tool_calls": calls} if calls else {}),
+            # Servers demand their reasoning back around tool calls, and some refuse it elsewhere.
+            **(reasoning if calls or has_tools else {}),
+            **extra,
+        }
+
+
+def _noted(part: Part, name: str) -> Json:
+    return {name: note} if (note := notes_of(part).get(name)) else {}
+
+
+def _block(part: Part) -> Json:
+    if (blob := part.inline_data) is not None:
+        url = data_url(blob)
+        if blob.mime_type == "application/pdf":
+            file = {"filename": blob.display_name or "document.pdf", "file_data": url}
+            return {"type": "file", "file": file}
+        return {"type": "image_url", "image_url": {"url": url}}
+    if part.file_data:
+        return {"type": "image_url", "image_url": {"url": part.file_data.file_uri}}
+    return {"type": "text", "text": part.text}
+
+
+class _ThinkTags:
+    """Some servers leave a model's thinking at the start of its text, between these tags."""
+
+    _OPEN, _CLOSE = "<think>", "</think>"
+
+    def __init__(self) -> None:
+        self._state: Literal["start", "thinking", "after", "answer"] = "start"
+        self._held = ""  # what may be the beginning of a tag
+
+    def split(self, part: Part) -> Iterator[Part]:
+        if part.thought or self._state == "answer":
+            yield part
+            return
+        text, self._held = self._held + (part.text or ""), ""
+        if self._state == "start":
+            if text.lstrip().startswith(self._OPEN):
+                self._state, text = "thinking", text.lstrip().removeprefix(self._OPEN)
+            elif self._OPEN.startswith(text.lstrip()):
+                self._held = text
+                return
+        if self._state == "thinking":
+            thought, closed, text = text.partition(self._CLOSE)
+            if closed:
+                self._state = "after"
+            elif (tag := thought.rfind("<")) >= 0 and self._CLOSE.startswith(thought[tag:]):
+                thought, self._held = thought[:tag], thought[tag:]
+            yield from _texts(thought, thought=True)
+        if text := text.lstrip() if self._state == "after" else text:
+            self._state = "answer"
+            yield Part(text=text)
+
+    def rest(self) -> Iterator[Part]:
+        held, self._held = self._held, ""
+        return _texts(held, thought=self._state == "thinking")
+
+
+class ChatReplyParser(ReplyParser):
+    def __init__(self, body: Json, origin: str) -> None:
+        super().__init__(body, origin)
+        self._think_tags = _ThinkTags()
+        self._reported: Json = {}
+        self._tier: str | None = None
         self._token_limit = body.get("max_completion_tokens") or body.get("max_tokens")
         self._pieces: list[Part] = []
         self._calls = Calls()
@@ -30,7 +149,9 @@ class OpenAIReplyParser(ReplyParser):
     def read(self, chunk: Any) -> list[Part]:
         tree = chunk.to_dict(warnings=False)  # servers' values do not always fit the SDK's types
         self._model = tree.get("model") or self._model
-        self._usage = _usage(tree["usage"]) if tree.get("usage") else self._usage
+        self._tier = tree.get("service_tier") or self._tier
+        if tree.get("usage"):
+            self._reported, self._usage = tree["usage"], _usage(tree["usage"])
         # With the option `n` there are several replies, and only the first is ours.
         choice = next((each for each in tree.get("choices") or () if not each.get("index")), None)
         if choice is None:
@@ -39,13 +160,17 @@ class OpenAIReplyParser(ReplyParser):
         delta = choice.get("delta") or {}
         for call in delta.get("tool_calls") or ():
             self._calls.read(call)
+            self.written.append(str((call.get("function") or {}).get("arguments") or ""))
         if function := delta.get("function_call"):
             self._calls.read({"function": function})
         for detail in delta.get("reasoning_details") or ():
             self._read_detail(detail)
         self._extra_content = delta.get("extra_content") or self._extra_content
         self._refused |= bool(delta.get("refusal"))
-        parts = [*_texts(delta.get("content") or delta.get("refusal"))]
+        said = _texts(delta.get("content") or delta.get("refusal"))
+        parts = [part for each in said for part in self._think_tags.split(each)]
+        if choice.get("finish_reason"):
+            parts += self._think_tags.rest()
         if field := next((name for name in _REASONING_FIELDS if delta.get(name)), None):
             self._reasoning_field = field
             parts[:0] = _texts(delta[field], thought=True)
@@ -71,12 +196,22 @@ class OpenAIReplyParser(ReplyParser):
         else:
             self._reasoning_details.append(dict(detail))
 
-    def tokens(self) -> Tokens | None:
-        return Tokens.of(self._usage) if self._usage else None
+    def is_over(self) -> bool:
+        return self._finish is not None
 
-    def whole(self) -> Event | None:
-        if self._finish is None:
+    def tokens(self) -> Tokens | None:
+        if (tokens := Tokens.of(Event(usage_metadata=self._usage))) is None:
             return None
+        details = self._reported.get("prompt_tokens_details") or {}
+        return attrs.evolve(
+            tokens,
+            cache_write_tokens=details.get("cache_write_tokens") or 0,
+            reported=("chat", {"usage": self._reported}),
+            tier={"service_tier": self._tier},
+        )
+
+    def whole(self) -> Event:
+        assert self._finish is not None
         thought, text = (
             "".join(part.text or "" for part in self._pieces if part.thought == is_thought)
             for is_thought in (True, False)
@@ -89,16 +224,27 @@ class OpenAIReplyParser(ReplyParser):
                     part,
                     reasoning_field=self._reasoning_field,
                     reasoning_details=self._reasoning_details,
+                    origin=self.origin,
                 )
             )
         if text:
             parts.append(with_notes(Part(text=text), extra_content=self._extra_content))
+        reason = self._reason(self._finish, bool(text), bool(calls))
+        is_full = reason == FinishReason.MAX_TOKENS and self._filled_window()
         return Event(
             content=Content("model", [*parts, *calls]),
-            finish_reason=self._reason(self._finish, bool(text), bool(calls)),
+            finish_reason=reason,
+            error_message=WINDOW_FULL if is_full else None,
             usage_metadata=self._usage,
             model_version=self._model,
         )
+
+    def _filled_window(self) -> bool:
+        if self._finish in ("model_length", "model_context_window_exceeded"):
+            return True
+        if self._usage is None or self._usage.candidates_token_count == self._token_limit:
+            return False
+        return filled_window(self._usage.total_token_count)
 
     def _reason(self, given: str, has_text: bool, has_calls: bool) -> FinishReason | str:
         if ending_of(given) is not ReplyEnding.WHOLE:
