@@ -38,7 +38,8 @@ class Budget:
     """At most ``tokens``, or ``usd`` dollars, in any ``per`` seconds. A run that meets it waits.
 
     ``prices`` gives a model's name its dollars for a million input and a million output tokens.
-    Other models' prices come from the ``prices`` extra.
+    Other models' prices come from the ``prices`` extra. At an address that it does not know, the
+    model's name decides, so give one that you host yourself a price, such as ``(0, 0)``.
     """
 
     per: float = attrs.field(validator=gt(0))

@@ -85,6 +85,9 @@ class _GeminiReplyParser(ReplyParser):
 class GeminiModel(ProviderModel):
     """A model behind the Gemini API.
 
+    A very long reply takes several requests, and each counts toward budgets and
+    ``max_model_calls``.
+
     Args:
         name: The provider's name for the model.
         base_url: Another server. It is not sent the key or headers in the provider's variables.
@@ -95,7 +98,8 @@ class GeminiModel(ProviderModel):
         options: Fields of ``GenerateContentConfig``.
         headers: Sent with each request.
         schema_with_tools: Whether the server can enforce a typed answer in a request that also
-            offers tools. By default, only where that is known to work.
+            offers tools. By default, from ``gemini-3`` on. If not, the schema is enforced
+            only in a request without tools that corrects a bad answer.
     """
 
     provider_name = "gcp.gemini"

@@ -46,7 +46,12 @@ def instrument(
     tracer_provider: trace.TracerProvider | None = None,
     meter_provider: metrics.MeterProvider | None = None,
 ) -> None:
-    """Trace and measure ``ambient``, through the global providers unless others are given."""
+    """Trace and measure ``ambient``, through the global providers unless others are given.
+
+    A run's parent is the first well-formed one of its trigger's ``traceparent`` header, its
+    ``ce-traceparent`` header and its CloudEvent's attribute. It links to the others, and to 128
+    spans at most. ``submit`` passes its span on only in a process that has called this.
+    """
     tracer = trace.get_tracer(_SCOPE, tracer_provider=tracer_provider)
     ambient.wrap_runs(partial(_run_span, tracer, ambient.name))
     find_causes_with(_current_traceparent)

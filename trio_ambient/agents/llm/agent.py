@@ -23,15 +23,24 @@ if TYPE_CHECKING:
 class LlmAgent(Agent):
     """Asks a model, runs the tools that it calls, and asks again, until a final response.
 
+    A call whose id is missing, or already used in the session, gets a new one. The results of one
+    reply's calls are one event, and the event that completes the turn has ``turn_complete``. A
+    reply that is cut off in its calls is asked for again. Any other that is not whole fails the
+    attempt: it is stored with an ``error_code``, and no model is shown it.
+
+    The model is shown other agents' messages as the user's text, such as ``[critic] said: ...``. It
+    is told that a call which a crash left open may or may not have taken effect.
+
     Args:
         name: The author of its events. It cannot be empty, or ``"user"``.
         model: Such as ``OpenAIModel``, or ``ScriptedModel`` in tests.
         instruction: The system prompt, or a function of the context that gives it, sync or async. A
             function is called before each request.
         tools: What the model may call. A plain function becomes a ``FunctionTool``.
-        sub_agents: The agents to which the model may transfer the conversation.
+        sub_agents: The agents to which the model may transfer the rest of a turn.
         output_type: The dataclass, attrs class, pydantic model or TypedDict that the answer must
-            fit. The output is then its value as JSON.
+            fit. The output is then its value as JSON. After a transfer or
+            ``skip_summarization``, it is the sub-agent's or the tool's, as it is.
         output_key: The state key that gets the output.
         max_model_calls: The most requests that one attempt may make. A deferral or a wait for
             approval does not start the count again.

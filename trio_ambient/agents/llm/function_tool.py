@@ -14,11 +14,18 @@ from .tools import NeedsApproval, Tool, ToolContext
 class FunctionTool(Tool):
     """A function that a model can call.
 
+    Arguments with one clear meaning are accepted: JSON that is encoded twice, fenced or repeated, a
+    list or an object given as a JSON string, and an integer for a string. A result that is not an
+    object goes to the model as ``{"result": value}``.
+
     Args:
-        fn: Its signature and docstring are the schema. A sync one runs in a thread.
+        fn: Its signature and docstring are the schema. A sync one runs in a thread, 40 at most at
+            a time, where ``ctx.state`` is safe to use. A thread cannot be interrupted, so a long
+            one should call ``trio.from_thread.check_cancelled()`` now and then.
         name: What the model calls it. By default, the function's name.
         long_running: The tool only starts something. The agent then waits, and a later turn brings
-            the result.
+            the result. The model goes on once all such calls of its reply are answered. Flow
+            control never skips, merges or replaces a trigger that brings an answer.
         needs_approval: A call runs only once a person has approved it, and the run is suspended
             meanwhile. It may be a function of the dict of arguments, which have been validated and
             have their defaults.

@@ -30,6 +30,9 @@ _OWN_DEPTH = 8  # room for the levels of an event that lie above a free-form val
 def dumps(event: Event, dialect: str = "native") -> bytes:
     """``event`` as one line of ASCII JSON.
 
+    A tuple comes back as a list, and an enum as its base type. A time before March 1973 is written
+    in float seconds, because ``loads`` takes any number below 1e11 for seconds.
+
     What the dialect cannot express is an ``AmbientError``, ``wire.encode``, that names the field.
     """
     try:
@@ -39,7 +42,11 @@ def dumps(event: Event, dialect: str = "native") -> bytes:
 
 
 def loads(data: bytes | str, dialect: str = "native") -> Event:
-    """The event in ``data``. Bad input is an ``AmbientError`` that names the field."""
+    """The event in ``data``. Bad input is an ``AmbientError`` that names the field.
+
+    Keys may be in camelCase or snake_case, an unset field may be null, and bytes may be in either
+    base64 alphabet. A missing ``id`` or ``timestamp`` is generated.
+    """
     codec = _codec(dialect)
     try:
         return codec.read(_from_text(data))

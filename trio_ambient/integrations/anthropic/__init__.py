@@ -27,6 +27,10 @@ _MAX_UNIONS, _MAX_OPTIONAL_FIELDS = 16, 24
 class AnthropicModel(ProviderModel):
     """A model behind Anthropic's API.
 
+    Its thinking is valid only behind the instruction, tools and messages that it was made with, and
+    is left out once those change. A typed answer is not enforced by the provider if it is
+    recursive, has ``Any`` or a free-form mapping, or has over 16 nullable or 24 optional fields.
+
     Args:
         name: The provider's name for the model.
         base_url: Another server. It is not sent the key or headers in the provider's variables.
@@ -35,9 +39,11 @@ class AnthropicModel(ProviderModel):
         max_retries: For requests that fail before their reply begins, outside a run that has a
             ``Retry``.
         options: Fields of each request's body. ``max_tokens`` defaults to 8192.
+            ``{"output_config": {"format": None}}`` keeps a typed answer from being enforced.
         headers: Sent with each request.
         schema_with_tools: Whether the server can enforce a typed answer in a request that also
-            offers tools. By default, only where that is known to work.
+            offers tools. By default, it can. If not, the schema is enforced
+            only in a request without tools that corrects a bad answer.
     """
 
     provider_name = "anthropic"

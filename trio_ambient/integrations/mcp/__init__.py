@@ -46,7 +46,10 @@ async def open_mcp_tools(
     The first argument is a ``command`` to start with ``env`` in ``cwd``, or a ``url`` to send
     ``headers`` to. ``timeout`` bounds the start and each call. A server that has died is started,
     or connected to, again. Leaving the block, or being cancelled, ends the process or the
-    connection and waits for that.
+    connection and waits for that: a process is terminated after 2 s, and killed after 2 more.
+
+    The tools are listed once. Characters that providers refuse in a name become ``_``. The model
+    gets a result's structured content, or else its text. Images and audio are only named.
 
     ``needs_approval`` is ``True`` for all the tools, or the server's names of those whose calls a
     person must approve within ``approval_timeout`` seconds.

@@ -30,6 +30,9 @@ _CHAT_ONLY_OPTIONS = {
 class OpenAIModel(ProviderModel):
     """A model behind OpenAI's API, or a compatible server.
 
+    A typed answer is enforced strictly if all its fields are required and its schema has only the
+    basic keywords. Thinking between ``<think>`` tags at the start of a reply becomes a thought.
+
     Args:
         name: The provider's name for the model.
         api: ``"responses"``, which stores nothing at the provider, or ``"chat"``, for Chat
@@ -44,7 +47,8 @@ class OpenAIModel(ProviderModel):
             added to the agent's own. ``stream_options=None`` is for a server that refuses them.
         headers: Sent with each request.
         schema_with_tools: Whether the server can enforce a typed answer in a request that also
-            offers tools. By default, only where that is known to work.
+            offers tools. By default, only at OpenAI and Azure. If not, the schema is enforced
+            only in a request without tools that corrects a bad answer.
     """
 
     provider_name = "openai"
