@@ -7,11 +7,17 @@ import trio
 
 
 class Proxy:
-    """The next connection that sends `silence_on` stays open, and forwards nothing more."""
+    """The next connection that sends `silence_on` stays open, and forwards nothing more.
+
+    The next that sends `cut_on` is closed in place of the reply to its next COMMIT. The next that
+    carries `freeze_on`, either way, stops being read there, as if its process were stopped.
+    """
 
     def __init__(self, cluster):
         self._cluster, self._silent, self._clients = cluster, set(), set()
         self.silence_on, self.silenced = None, trio.Event()
+        self.cut_on = self.freeze_on = self._to_cut = None
+        self.cuts, self.frozen = 0, trio.Event()
 
     async def start(self, nursery, url):
         [listener] = await nursery.start(partial(trio.serve_tcp, self._relay, 0, host="127.0.0.1"))
@@ -35,6 +41,15 @@ class Proxy:
                     self.silence_on = None
                     self._silent.add(client)
                     self.silenced.set()
+                if source is client and self.cut_on and self.cut_on in data:
+                    self.cut_on, self._to_cut = None, client
+                if target is self._to_cut and b"COMMIT" in data:
+                    self._to_cut, self.cuts = None, self.cuts + 1
+                    break
+                if self.freeze_on and self.freeze_on in data:
+                    self.freeze_on = None
+                    self.frozen.set()
+                    await trio.sleep_forever()
                 if client not in self._silent:
                     await target.send_all(data)
         if client not in self._silent:

@@ -1,3 +1,4 @@
+import os
 import sqlite3
 import traceback
 from contextlib import closing
@@ -89,3 +90,17 @@ async def test_no_password_reaches_an_error_or_a_repr(cluster):
         assert PASSWORD not in "".join(traceback.format_exception(await refusal(url)))
     async with open_store(cluster.new_database()) as store:
         assert PASSWORD not in repr((store, store.queue("q"), store.sessions))
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs POSIX permissions")
+async def test_a_new_sqlite_store_is_private_and_fully_synced(tmp_path):
+    path, umask = tmp_path / "new.db", os.umask(0o022)
+    try:
+        async with open_store(path) as store:
+            assert [each.stat().st_mode & 0o777 for each in tmp_path.iterdir()] == [0o600] * 3
+            assert await store._database.read(lambda tx: tx.value("PRAGMA fullfsync")) == 1
+    finally:
+        os.umask(umask)
+    path.chmod(0o660)  # its owner shares it with a group
+    async with open_store(path):
+        assert path.stat().st_mode & 0o777 == 0o660

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +16,18 @@ import trio
 
 from tests.harness import until
 from tests.postgres import PASSWORD, free_port
-from trio_ambient import AmbientAgent, AmbientError, FunctionAgent, open_store
+from tests.queues import result_of, serving
+from trio_ambient import (
+    AmbientAgent,
+    AmbientError,
+    Budget,
+    FunctionAgent,
+    LlmAgent,
+    Usage,
+    open_store,
+    values,
+)
+from trio_ambient.testing import ScriptedModel
 
 from .proxy import Proxy
 
@@ -152,7 +163,7 @@ async def test_commits_are_synced_whatever_the_server_s_default(cluster, servers
         assert await store._database.read(lambda tx: tx.value(setting)) == ours
 
 
-@pytest.mark.parametrize("encoding", ["SQL_ASCII", "LATIN1"])
+@pytest.mark.parametrize("encoding", ["SQL_ASCII", "LATIN1", "EUC_KR"])
 async def test_any_text_survives_a_database_that_is_not_utf_8(cluster, encoding):
     create = f"CREATE DATABASE in_{encoding} ENCODING {encoding} LOCALE 'C' TEMPLATE template0"
     execute(cluster.url(), create)
@@ -161,6 +172,79 @@ async def test_any_text_survives_a_database_that_is_not_utf_8(cluster, encoding)
         await round_trip(ambient, ODD)
         assert (await ambient.store.sessions.get("q", ODD, ODD)).state == {ODD: ODD}
         assert (await ambient.store.runs())[0].key == ODD
+
+        text = values.to_json([ODD, "\\u00e9 \\é \x1f\x7f\x80", "\udc00"])
+
+        def write_and_read(tx):
+            tx.insert("ambient_cursors", ("name", "value"), [("many", text)])
+            tx.run("INSERT INTO ambient_cursors (name, value) VALUES ('one', ?)", text)
+            return tx.all("SELECT value FROM ambient_cursors")
+
+        assert await ambient.store._database.run(write_and_read) == [(text,), (text,)]
+
+
+@pytest.mark.parametrize("cut_on", [b"the-payload", b"running", b"7777", b"the-reply"])
+async def test_a_commit_whose_reply_is_lost_counts_once(cluster, nursery, cut_on):
+    proxy = Proxy(cluster)
+    model = ScriptedModel("the-reply", "again", usage=Usage(7000, 777))
+    url = await proxy.start(nursery, cluster.new_database())
+    budget = Budget(3600, tokens=10**6)
+    ambient = AmbientAgent.from_agent(LlmAgent("a", model), store=url, budget=budget)
+    async with serving(ambient):
+        proxy.cut_on = b'"running"' if cut_on == b"running" else cut_on
+        handle = await ambient.submit("the-payload")
+        assert await result_of(handle) == "the-reply"
+        record = await handle.record()
+        assert (proxy.cuts, record.attempts, len(model.requests)) == (1, 1, 1)
+        assert (await ambient.inspector.spending()).tokens == 7777
+        assert len(await ambient.inspector.events_of(record)) == 2
+        assert ambient.statistics().duplicates == 0
+
+
+def test_a_commit_that_arrives_after_it_was_given_up_fails(cluster, driver):
+    import psycopg
+
+    url = cluster.new_database()
+    ours, reconnected = driver.PostgresDriver(url), driver.PostgresDriver(url)
+    reconnected._writer = ours._writer
+    with closing(ours), closing(reconnected):
+        ours.open(True, None)
+        with pytest.raises(psycopg.IntegrityError), ours.transaction((), True, None) as late:
+            late.all("INSERT INTO ambient_cursors (name) VALUES ('late')")
+            assert not reconnected._was_committed(ours._transactions, late)
+        with ours.transaction((), False, None) as tx:
+            assert tx.all("SELECT name FROM ambient_cursors") == []
+
+
+@pytest.mark.parametrize("while_it", ["sends", "receives"])
+async def test_a_replica_that_freezes_in_a_large_message_loses_its_lock(cluster, nursery, while_it):
+    from trio_ambient.stores.queue.rows import QueueName
+
+    url, proxy = cluster.new_database(), Proxy(cluster)
+
+    def large(tx):
+        tx.value("SELECT 1")
+        tx.run("SELECT 2")
+        if while_it == "sends":
+            tx.run("SELECT length(?)", "a" * 300_000 + "z" * 300_000)
+        else:
+            tx.run("SELECT repeat('z', 50000000)")
+
+    async with open_store(await proxy.start(nursery, url)) as frozen, worker(url) as healthy:
+        proxy.freeze_on = b"zzzzzzzz"
+        async with trio.open_nursery() as both:
+            both.start_soon(partial(frozen._database.run, large, lock=QueueName("q").lock))
+            await proxy.frozen.wait()
+            with trio.fail_after(9):  # well before the frozen one gives up by itself
+                await round_trip(healthy)
+            both.cancel_scope.cancel()
+
+
+async def test_a_store_works_under_a_publication_of_all_tables(cluster):
+    url = cluster.new_database()
+    execute(url, "CREATE PUBLICATION changes FOR ALL TABLES")
+    async with worker(url) as ambient:
+        await round_trip(ambient)
 
 
 async def test_a_server_that_is_too_old_is_refused(cluster, driver, monkeypatch):
@@ -193,13 +277,13 @@ async def pgbouncer(cluster, nursery):
     if program is None:
         pytest.skip("needs PgBouncer: apt-get install pgbouncer")
 
-    async def start(url, mode):
+    async def start(url, mode, more=""):
         port = free_port()
         (folder / "users").write_text(f'"ambient" "{PASSWORD}"\n')
         (folder / "pgbouncer.ini").write_text(
             f"[databases]\n* = host=127.0.0.1 port={cluster.port}\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
-            f"auth_type = plain\nauth_file = {folder / 'users'}\npool_mode = {mode}\n"
+            f"auth_type = plain\nauth_file = {folder / 'users'}\npool_mode = {mode}\n{more}"
         )
         user = "postgres" if os.geteuid() == 0 else None  # it refuses to run as root
         run = partial(trio.run_process, user=user, check=False, stderr=subprocess.DEVNULL)
@@ -217,9 +301,12 @@ def is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-async def test_a_pooler_in_session_mode_works(cluster, pgbouncer):
-    async with worker(await pgbouncer(cluster.new_database(), "session")) as ambient:
-        await round_trip(ambient)
+@pytest.mark.parametrize("reset", ["DISCARD ALL", ""])
+async def test_a_pooler_in_session_mode_works(cluster, pgbouncer, reset):
+    url = await pgbouncer(cluster.new_database(), "session", f"server_reset_query = {reset}\n")
+    for _ in range(4):
+        async with worker(url) as ambient:
+            await round_trip(ambient)
 
 
 async def test_a_pooler_in_transaction_mode_is_refused_with_the_reason(cluster, pgbouncer):

@@ -4,6 +4,9 @@ Requests run in the order given. Those that arrive during one commit share the n
 and so one sync of the disk. While the database is unavailable they stay in line and are tried
 again, so no caller needs a retry loop. A cancelled task takes its request out of the line, which
 is therefore no longer than the number of waiting tasks.
+
+A request takes effect once at most, even if the reply to its commit is lost. The only one that
+others may pass is a large one for which the disk has no room.
 """
 
 import logging
@@ -21,7 +24,7 @@ import trio
 from ..errors import AmbientError
 from ..queue.states import RunState
 from ..queue.table import Totals
-from .drivers.driver import Driver, Transaction, Unavailable
+from .drivers.driver import Driver, InDoubt, NoRoom, Transaction, Unavailable
 
 logger = logging.getLogger("trio_ambient.stores")
 
@@ -32,6 +35,8 @@ CLOSE_SECONDS = 0.5
 _MAX_BATCH = 256
 _MAX_BATCH_BYTES = 8 * 2**20
 _LOG_EVERY_SECONDS = 10.0
+_LARGE_BYTES = 32 * 1024
+_NO_ROOM_RETRY_SECONDS = 1.0
 
 # After a commit, the thread lets Trio's scheduler run four times before it starts the next, since
 # the woken tasks send their next requests over that many turns: deliveries, endings, then a claim.
@@ -61,26 +66,34 @@ class DatabaseRequest:
     writes: bool = True
     bytes: int = 0  # of what it writes, if that may be large
     give_up_at: float = math.inf  # on the monotonic clock; matters only during an outage
+    set_aside_until: float = 0.0  # on that clock too, after the disk had no room for it
     now: float | None = None  # from the user's clock, if the store has one
     result: Any = None
     done: trio.Event = attrs.Factory(trio.Event)
 
 
-def commit(driver: Driver, batch: Sequence[DatabaseRequest]) -> list[Any]:
-    """Fill in each request's result, and return the transaction's notices."""
+@attrs.define
+class Outcome:
+    """What a transaction gives, which counts only if it commits."""
+
+    results: dict[DatabaseRequest, Any] = attrs.Factory(dict)
+    notices: list[Any] = attrs.Factory(list)
+
+
+def commit(driver: Driver, batch: Sequence[DatabaseRequest], outcome: Outcome) -> None:
+    """Run the requests in one transaction, and fill in ``outcome``."""
     groups: dict[Procedure, list[DatabaseRequest]] = {}
     for request in batch:
         groups.setdefault(request.procedure, []).append(request)
     locks = {request.lock for request in batch if request.lock is not None}
     with driver.transaction(locks, any(request.writes for request in batch), batch[-1].now) as tx:
+        outcome.notices = tx.notices
         for procedure, requests in groups.items():
             try:
                 results = procedure(tx, [request.item for request in requests])
             except AmbientError as refusal:
                 results = [refusal] * len(requests)
-            for request, result in zip(requests, results, strict=True):
-                request.result = result
-    return tx.notices
+            outcome.results.update(zip(requests, results, strict=True))
 
 
 def alone(fn: Callable[[Transaction], object]) -> Procedure:
@@ -166,6 +179,9 @@ class Database:
         self._opened = trio.Event()
         self._ended = trio.Event()
         self._error: Exception | None = None
+        self._polls: dict[Callable[[], DatabaseRequest | None], float] = {}
+        self._in_doubt: tuple[InDoubt, Outcome] | None = None
+        self._logged_at = -math.inf
 
     @asynccontextmanager
     async def opened(self, create: bool) -> AsyncIterator[None]:
@@ -238,6 +254,22 @@ class Database:
         """``run`` without SQLite's write lock."""
         return await self.run(fn, writes=False, patience=patience)
 
+    @contextmanager
+    def polling(self, poll: Callable[[], DatabaseRequest | None], every: float) -> Iterator[None]:
+        """Have the store's thread call ``poll``, and put any request that it gives in line.
+
+        That goes on while Trio's thread is blocked. It needs the database's own clock.
+        """
+        if self._clock is None:
+            with self._changed:
+                self._polls[poll] = every
+                self._changed.notify()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._polls.pop(poll, None)
+
     async def _ends_in_time(self) -> bool:
         # Shielded, so that a cancelled program still leaves no thread and no descriptor.
         with trio.move_on_after(CLOSE_SECONDS, shield=True):
@@ -278,16 +310,19 @@ class Database:
             self._call_in_trio(self._ended.set)
 
     def _serve(self) -> None:
-        failures, logged = 0, -math.inf
-        while batch := self._next_batch():
+        failures = 0
+        while True:
             try:
+                self._resolve_doubt()
+                if not (batch := self._next_batch()):
+                    return
                 self._commit(batch)
             except Unavailable as cause:
-                message = f"{self.driver.name} is unavailable: {cause}"
-                if time.monotonic() > logged + _LOG_EVERY_SECONDS:
-                    logged = time.monotonic()
-                    logger.error("%s; work waits, and resumes by itself", message)
                 failures += 1
+                if isinstance(cause, InDoubt) and failures == 1:
+                    continue  # often only the connection is gone, and nobody need notice
+                message = f"{self.driver.name} is unavailable: {cause}"
+                self._log(f"{message}; work waits, and resumes by itself")
                 self._refuse(AmbientError("store.unavailable", message), until=time.monotonic())
                 if self._closing.wait(min(0.05 * failures, 1.0)):
                     return
@@ -304,12 +339,23 @@ class Database:
         while True:
             next_look = self.driver.look_for_changes()
             with self._changed:
-                if self._changed.wait_for(lambda: self._line or self._closing.is_set(), next_look):
-                    return self._front_of_line()
+                for poll in self._polls:
+                    if (request := poll()) is not None:
+                        self._line[request] = None
+                if (batch := self._front_of_line()) or self._closing.is_set():
+                    return batch
+                retry = _NO_ROOM_RETRY_SECONDS if self._line else None
+                waits = filter(None, (next_look, retry, *self._polls.values()))
+                self._changed.wait(min(waits, default=None))
 
     def _front_of_line(self) -> list[DatabaseRequest]:
-        batch, size = [], 0
+        batch: list[DatabaseRequest] = []
+        size = 0
         for request in self._line:
+            if request.set_aside_until:
+                if request.set_aside_until > time.monotonic():
+                    continue
+                return batch or [request]  # alone, since it will probably fail again
             batch.append(request)
             size += request.bytes
             if len(batch) == _MAX_BATCH or size > _MAX_BATCH_BYTES:
@@ -318,29 +364,68 @@ class Database:
 
     def _commit(self, batch: list[DatabaseRequest]) -> None:
         try:
-            self._finish(batch, commit(self.driver, batch))
-        except Unavailable:
+            commit(self.driver, batch, outcome := Outcome())
+        except InDoubt as doubt:
+            self._in_doubt = (doubt, outcome)
             raise
         except Exception as error:
-            if len(batch) == 1:
-                batch[0].result = error
-                self._finish(batch)
-                return
-            for request in batch:  # so that the one at fault fails alone
-                self._commit([request])
+            if isinstance(error, Unavailable) and not isinstance(error, NoRoom):
+                raise
+            if len(batch) > 1:
+                for request in batch:  # so that the one at fault fails alone
+                    self._commit([request])
+            elif isinstance(error, NoRoom):
+                self._set_aside(batch[0], error)
+            else:
+                self._finish(Outcome({batch[0]: error}))
+        else:
+            self._finish(outcome)
+
+    def _set_aside(self, request: DatabaseRequest, cause: NoRoom) -> None:
+        if request.bytes < _LARGE_BYTES:
+            raise cause  # nothing else will fit either
+        message = f"{self.driver.name} has no room for {request.bytes:,} bytes: {cause}"
+        self._log(f"{message}; smaller writes go on, and this one waits")
+        if request.give_up_at <= (now := time.monotonic()):
+            self._finish(Outcome({request: AmbientError("store.unavailable", message)}))
+            return
+        request.set_aside_until = now + _NO_ROOM_RETRY_SECONDS
+        with self._changed:
+            if (
+                request in self._line
+            ):  # to the back, so that many large ones take turns with the rest
+                self._line[request] = self._line.pop(request)
+
+    def _resolve_doubt(self) -> None:
+        """If the transaction did not commit, its requests are still in line."""
+        if self._in_doubt is None:
+            return
+        doubt, outcome = self._in_doubt
+        if doubt.was_committed():
+            with self._changed:  # the others were cancelled or refused meanwhile
+                outcome.results = {
+                    r: outcome.results[r] for r in outcome.results if r in self._line
+                }
+            self._finish(outcome)
+            self._call_in_trio(self.notices.hear, None)  # those notices may be old by now
+        self._in_doubt = None
 
     def _refuse(self, error: AmbientError, until: float) -> None:
         with self._changed:
             overdue = [request for request in self._line if request.give_up_at <= until]
-        for request in overdue:
-            request.result = AmbientError(error.code, error.message)
-        self._finish(overdue)
+        self._finish(Outcome({each: AmbientError(error.code, error.message) for each in overdue}))
 
-    def _finish(self, requests: list[DatabaseRequest], notices: Iterable[QueueNotice] = ()) -> None:
+    def _finish(self, outcome: Outcome) -> None:
         with self._changed:
-            for request in requests:
+            for request, result in outcome.results.items():
+                request.result = result
                 self._line.pop(request, None)
-        self._call_in_trio(self._announce, requests, notices)
+        self._call_in_trio(self._announce, list(outcome.results), outcome.notices)
+
+    def _log(self, message: str) -> None:
+        if time.monotonic() > self._logged_at + _LOG_EVERY_SECONDS:
+            self._logged_at = time.monotonic()
+            logger.error("%s", message)
 
     def _call_in_trio(self, fn: Callable[..., object], *args: object) -> None:
         with suppress(trio.RunFinishedError):

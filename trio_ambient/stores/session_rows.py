@@ -74,7 +74,6 @@ class Append(Target):
         super().__init__((session.app_name, session.user_id, session.id), fence)
         self.invocation = name(event.invocation_id or "")
         self.body = wire.dumps(event).decode()
-        self.tried_at: tuple[int, int] | None = None
         self.state: dict[tuple[str, str], str | None] = {}  # None removes the key
         self.is_shared = False
         if event.actions.state_delta:
@@ -157,15 +156,12 @@ def append_all(tx: Transaction, appends: Sequence[Append]) -> list[AmbientError 
     events, added = [], Counter[int]()
     state: dict[tuple[str, str], str | None] = {}
     for index, each in enumerate(appends):
-        if each.tried_at and _was_written(tx, each):
-            continue
         if each in lost or each.names not in rows:
             results[index] = _lease_lost() if each in lost else session_not_found(*each.address)
             continue
         ref, length = rows[each.names][:2]
         added[ref] += 1
-        each.tried_at = (ref, length + added[ref])
-        events.append((*each.tried_at, each.invocation, each.body))
+        events.append((ref, length + added[ref], each.invocation, each.body))
         state |= each.state
     tx.insert("ambient_events", _EVENT_COLUMNS, events)
     lengthen = "UPDATE ambient_sessions SET length = length + ?, updated_at = ? WHERE ref $in_list"
@@ -254,12 +250,6 @@ def _become_holders(
         "UPDATE ambient_sessions SET trigger_seq = ?, trigger_lease = ? WHERE ref = ?", taken
     )
     return refusals
-
-
-def _was_written(tx: Transaction, append: Append) -> bool:
-    """A connection that is lost during COMMIT leaves it unknown whether the last try counted."""
-    select = "SELECT body FROM ambient_events WHERE ref = ? AND position = ?"
-    return bool(tx.value(select, *append.tried_at or ()) == append.body)
 
 
 def _span(read: Read, ref: int, length: int) -> tuple[int, int, int]:

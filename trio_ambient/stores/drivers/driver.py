@@ -8,11 +8,26 @@ from typing import Any, ClassVar, Protocol
 
 Row = tuple[Any, ...]
 Answer = Callable[[], list[Row]]
-"""Waits for a statement's rows. It may also be called after the commit."""
+"""Waits for a statement's rows. That of a ``SELECT`` may also be called after the commit."""
 
 
 class Unavailable(Exception):
     """The transaction failed for a reason that may pass: a full disk, a lock, a lost server."""
+
+
+class NoRoom(Unavailable):
+    """The disk is too full for this transaction. A smaller one may fit."""
+
+
+class InDoubt(Unavailable):
+    """The connection was lost during the commit, which may have counted.
+
+    ``was_committed()`` finds out for certain, or raises ``Unavailable`` and can be called again.
+    """
+
+    def __init__(self, message: str, was_committed: Callable[[], bool]) -> None:
+        super().__init__(message)
+        self.was_committed = was_committed
 
 
 class Dialect(dict[str, str]):
@@ -55,7 +70,8 @@ def insert_statement(
 class Transaction(ABC):
     """Takes SQL that both databases understand, with ``?`` for each parameter.
 
-    The few words that differ between them are placeholders: see ``Dialect``.
+    The few words that differ between them are placeholders: see ``Dialect``. A text parameter is
+    ASCII, or else JSON as ``values.to_json`` gives it. Either comes back unchanged.
     """
 
     is_postgres: ClassVar[bool]
@@ -103,6 +119,10 @@ class Transaction(ABC):
     @abstractmethod
     def _read_clock(self) -> float: ...
 
+    def ask_after_commit(self, sql: str, *parameters: object) -> Answer:
+        """For a large ``SELECT``: no lock is held while it travels. Read it after the commit."""
+        return self.ask(sql, *parameters)
+
     def run(self, sql: str, *parameters: object) -> None:
         """Need not wait for the database, so an error may be raised later."""
         self.ask(sql, *parameters)
@@ -135,7 +155,7 @@ class Driver(Protocol):
     name: str  # for messages, so without any password
     broadcasts: bool  # whether other processes hear `Transaction.broadcasts`
 
-    def open(self, create: bool, hear: Callable[[str | None], None]) -> None:
+    def open(self, create: bool, hear: Callable[[str | None], None] | None) -> None:
         """Connect and migrate. ``hear`` gets other processes' broadcasts, from any thread.
 
         ``None`` means that anything may have changed.
@@ -144,7 +164,10 @@ class Driver(Protocol):
     def transaction(
         self, locks: Collection[int], writes: bool, now: float | None
     ) -> AbstractContextManager[Transaction]:
-        """Commits durably on exit, and excludes all others that name one of ``locks``."""
+        """Commits durably on exit, and excludes all others that name one of ``locks``.
+
+        After any error but ``InDoubt``, it has had no effect.
+        """
 
     def look_for_changes(self) -> float | None:
         """Call ``hear`` if need be. Gives the seconds until the next look, if one is needed."""

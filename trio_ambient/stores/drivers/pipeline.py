@@ -18,6 +18,7 @@ from psycopg.errors import error_from_result
 from psycopg.pq.abc import PGresult
 
 from .driver import Row
+from .escaping import unescape
 
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # needs no descriptor
 _SLICE_SECONDS = 0.05  # how soon a wait notices `abort`
@@ -27,8 +28,8 @@ _LIBPQ_BUFFER = 60_000
 @attrs.define(eq=False)
 class Statement:
     sql: str
-    parameters: Sequence[bytes | None]
-    prepare: bool
+    parameters: Sequence[bytes | None] = ()
+    prepare: bool = True
     rows: list[Row] | None = None  # until it is answered
 
 
@@ -45,18 +46,15 @@ class Pipeline:
         self._selector.register(self._pq.socket, selectors.EVENT_READ)
         self._prepared: dict[str, bytes] = {}
         self._unsent: list[Statement] = []
-        self.inserts: dict[
-            tuple[object, ...], str
-        ] = {}  # their SQL, which needs the columns' types
+        # The SQL of each kind of insert, which needs the columns' types.
+        self.inserts: dict[tuple[object, ...], str] = {}
+        self.is_utf8 = self._pq.parameter_status(b"server_encoding") == b"UTF8"
         self.announced_pid = self._pq.backend_pid
         self.server_version = self._pq.server_version
 
-    def send(
-        self, sql: str, parameters: Sequence[bytes | None] = (), prepare: bool = True
-    ) -> Statement:
+    def send(self, statement: Statement) -> None:
         """It goes out with the next ``exchange``."""
-        self._unsent.append(statement := Statement(sql, parameters, prepare))
-        return statement
+        self._unsent.append(statement)
 
     def exchange(self, seconds: float) -> None:
         """Send the waiting statements, and fill in their rows. Raises the first one's error."""
@@ -81,7 +79,7 @@ class Pipeline:
                 awaiting.rows = self._rows_of(result) if result.ntuples else []
 
     def ask(self, sql: str, seconds: float) -> Row:
-        statement = self.send(sql, prepare=False)
+        self.send(statement := Statement(sql, prepare=False))
         self.exchange(seconds)
         return (statement.rows or [()])[0]
 
@@ -117,7 +115,8 @@ class Pipeline:
 
     def _rows_of(self, result: PGresult) -> list[Row]:
         self._rows.set_pgresult(result)
-        return self._rows.load_rows(0, result.ntuples, tuple)
+        rows: list[Row] = self._rows.load_rows(0, result.ntuples, tuple)
+        return rows if self.is_utf8 else [tuple(map(unescape, row)) for row in rows]
 
     def _wait(self, deadline: float, sending: bool) -> None:
         events = selectors.EVENT_READ | (selectors.EVENT_WRITE if sending else 0)

@@ -2,11 +2,12 @@
 
 import json
 import math
+import secrets
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import psycopg
@@ -14,15 +15,26 @@ from psycopg.conninfo import conninfo_to_dict
 
 from ...errors import AmbientError
 from .. import schema
-from .driver import Answer, Dialect, Row, Transaction, Unavailable, insert_statement
-from .pipeline import Pipeline
+from .driver import (
+    Answer,
+    Dialect,
+    InDoubt,
+    NoRoom,
+    Row,
+    Transaction,
+    Unavailable,
+    insert_statement,
+)
+from .escaping import escape
+from .pipeline import Pipeline, Statement
 
 MIN_VERSION = 12
 SETUP_SECONDS = 5.0  # for the answer to a statement that takes no lock
 SILENCE_SECONDS = 20.0  # for any other. The server's own statement_timeout comes first
 PING_EVERY_SECONDS = 5.0
 
-_CHANNEL = "trio_ambient"
+CHANNEL = "trio_ambient"
+_WRITER_LOCK = int.from_bytes(b"TrAw")  # shared by all our transactions, which it marks as ours
 _MIGRATION_LOCK = int.from_bytes(b"TrAmbSch")
 _MIGRATION_SECONDS = 600.0
 
@@ -37,6 +49,7 @@ _CONNECT_DEFAULTS = {
 _SETTINGS = {
     # A replica that freezes inside a transaction must not keep its locks from the rest.
     "idle_in_transaction_session_timeout": "'2s'",
+    "lock_timeout": "'2500ms'",  # see `_END_FROZEN_TRANSACTIONS`
     "statement_timeout": "'15s'",
     "default_transaction_isolation": "'read committed'",
     # A webhook's 200 means "synced". A server's stricter setting is kept.
@@ -53,11 +66,48 @@ _SETTINGS = {
 _APPLY_SETTINGS = "SELECT pg_backend_pid(), " + ", ".join(
     f"set_config('{name}', {value}, false)" for name, value in _SETTINGS.items()
 )
+_RESET_SETTINGS = "SELECT " + ", ".join(f"set_config('{name}', NULL, false)" for name in _SETTINGS)
 
-_LOCK_AND_READ_CLOCK = """
-SELECT date_part('epoch', clock_timestamp())
+_LOCK_AND_READ_CLOCK = f"""
+SELECT date_part('epoch', clock_timestamp()), pg_advisory_xact_lock_shared({_WRITER_LOCK}) IS NULL
 FROM (SELECT count(pg_advisory_xact_lock(name)) FROM unnest($1::bigint[]) AS name) AS locked
 """
+# No timeout of the server's fires while it is in the middle of a message to or from a frozen
+# replica. So whoever has waited too long for a lock disconnects such replicas.
+_END_FROZEN_TRANSACTIONS = f"""
+SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
+WHERE datname = current_database() AND usename = current_user
+    AND wait_event IN ('ClientRead', 'ClientWrite') AND state_change < now() - interval '2s'
+    AND pid IN (
+        SELECT pid FROM pg_locks
+        WHERE locktype = 'advisory' AND classid = 0 AND objid = {_WRITER_LOCK} AND objsubid = 1
+    )
+"""
+# Each transaction that wrote anything leaves its number, so that we can tell whether it committed
+# if the reply is lost. Asking also refuses that number: should the transaction still be on its way
+# to the server, it then fails for its NULL.
+_NOTE_COMMIT = """
+INSERT INTO ambient_commits AS c (writer, committed, refused, written_at)
+SELECT ?::bigint, ?::bigint, 0, date_part('epoch', now())
+WHERE txid_current_if_assigned() IS NOT NULL
+ON CONFLICT (writer) DO UPDATE SET written_at = excluded.written_at,
+    committed = CASE WHEN c.refused < excluded.committed THEN excluded.committed END
+"""
+_ASK_ABOUT_COMMIT = """
+INSERT INTO ambient_commits (writer, committed, refused, written_at)
+VALUES (?, 0, ?, date_part('epoch', now()))
+ON CONFLICT (writer) DO UPDATE SET refused = excluded.refused RETURNING committed
+"""
+_FORGET_OLD_WRITERS = """
+DELETE FROM ambient_commits WHERE written_at < date_part('epoch', now() - interval '30 days')
+"""
+_REFUSALS = (
+    psycopg.DataError,
+    psycopg.IntegrityError,
+    psycopg.ProgrammingError,
+    psycopg.errors.ProgramLimitExceeded,
+)
+_NOTIFY = f"SELECT pg_notify('{CHANNEL}', $1)"
 _COLUMN_TYPES = """
 SELECT attname::text, format_type(atttypid, NULL) FROM pg_attribute WHERE attrelid = $1::regclass
 """
@@ -112,42 +162,68 @@ class PostgresDriver:
         self.name = f"PostgreSQL at {where.rstrip(':')}/{self._options.get('dbname', '')}"
         self._pipeline: Pipeline | None = None
         self._backend = 0
+        self._writer = secrets.randbits(63)
+        self._transactions = 0
+        self._was_kept_waiting = False
         self._closing = threading.Event()
         self._listener: threading.Thread | None = None
 
-    def open(self, create: bool, hear: Callable[[str | None], None]) -> None:
+    def open(self, create: bool, hear: Callable[[str | None], None] | None) -> None:
         try:
             self._pipeline = self._connect(check=True)
             self._migrate(self._pipeline, create)
         except (psycopg.Error, OSError, Unavailable) as error:
             message = f"cannot open {self.name}: {_first_line(error)}"
             raise AmbientError("store.unavailable", message) from None
-        self._listener = threading.Thread(
-            target=self._listen, args=(hear,), name="trio_ambient listener", daemon=True
-        )
-        self._listener.start()
+        if hear is not None:
+            self._listener = threading.Thread(
+                target=self._listen, args=(hear,), name="trio_ambient listener", daemon=True
+            )
+            self._listener.start()
 
     @contextmanager
     def transaction(
-        self, locks: Collection[int], writes: bool, now: float | None, patience: float | None = None
+        self, locks: Collection[int], writes: bool, now: float | None
     ) -> Iterator[Transaction]:
+        number = self._transactions = self._transactions + 1
+        was_committed = partial(self._was_committed, number) if writes else None
+        with self._transaction(locks, now, was_committed) as tx:
+            yield tx
+            if writes:
+                if number % 1000 == 1:
+                    tx.run(_FORGET_OLD_WRITERS)
+                tx.run(_NOTE_COMMIT, self._writer, number)
+
+    @contextmanager
+    def _transaction(
+        self,
+        locks: Collection[int],
+        now: float | None,
+        was_committed: Callable[["PostgresTransaction"], bool] | None,
+        patience: float | None = None,
+    ) -> Iterator["PostgresTransaction"]:
+        tx = None
         try:
             pipeline, self._pipeline = self._pipeline or self._connect(), None
             try:
                 seconds = patience or SILENCE_SECONDS
                 tx = PostgresTransaction(pipeline, locks, time.monotonic(), now, seconds)
                 yield tx
-                tx.commit(_CHANNEL)
+                tx.commit()
                 self._pipeline = pipeline
             finally:
                 # Closing also rolls back. A new connection may reach a new primary, or be rid of a
                 # read-only setting that was in force when this one was opened.
                 if self._pipeline is None:
                     pipeline.close()
-        except (psycopg.DataError, psycopg.IntegrityError, psycopg.ProgrammingError):
-            raise
         except (psycopg.Error, OSError) as error:
-            raise Unavailable(_first_line(error)) from None
+            if was_committed and tx and tx.may_have_committed(error):
+                raise InDoubt(_first_line(error), partial(was_committed, tx)) from None
+            if isinstance(error, _REFUSALS):
+                raise
+            self._was_kept_waiting |= isinstance(error, psycopg.errors.LockNotAvailable)
+            is_full = isinstance(error, psycopg.errors.DiskFull)
+            raise (NoRoom if is_full else Unavailable)(_first_line(error)) from None
 
     def look_for_changes(self) -> None:
         """The listener's thread hears of them."""
@@ -157,17 +233,31 @@ class PostgresDriver:
 
     def close(self) -> None:
         self._closing.set()
-        if self._pipeline is not None:
-            self._pipeline.close()
+        if (pipeline := self._pipeline) is not None:
+            if pipeline.announced_pid != self._backend:  # a pooler keeps the session for others
+                with suppress(psycopg.Error, OSError):
+                    pipeline.ask(_RESET_SETTINGS, SETUP_SECONDS)
+            pipeline.close()
         if self._listener is not None:
             self._listener.join(0.2)
+
+    def _was_committed(self, number: int, lost: "PostgresTransaction") -> bool:
+        with self._transaction((), None, None) as tx:
+            if committed := tx.value(_ASK_ABOUT_COMMIT, self._writer, number) == number:
+                tx.ask_again(lost)
+        return bool(committed)
 
     def _connect(self, check: bool = False) -> Pipeline:
         pipeline = Pipeline(self._options, self._closing)
         try:
             if check:
                 self._check_server(pipeline)
+            # A pooler may hand us a session that still has its former client's statements.
+            pipeline.send(Statement("DEALLOCATE ALL", prepare=False))
             self._backend = pipeline.ask(_APPLY_SETTINGS, SETUP_SECONDS)[0]
+            if self._was_kept_waiting:
+                self._was_kept_waiting = False
+                pipeline.ask(_END_FROZEN_TRANSACTIONS, SETUP_SECONDS)
         except BaseException:
             pipeline.close()
             raise
@@ -208,12 +298,15 @@ class PostgresDriver:
             schema.check_version(version, self.name)
             if version == schema.VERSION:
                 return
-        with self.transaction((), True, None, _MIGRATION_SECONDS) as tx:
+        with self._transaction((), None, None, _MIGRATION_SECONDS) as tx:
             tx.script(
                 f"SET LOCAL statement_timeout = '{_MIGRATION_SECONDS:g}s';\n"
+                "SET LOCAL lock_timeout = 0;\n"
                 "SET LOCAL idle_in_transaction_session_timeout = '5s';\n"
                 f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK}) IS NULL;\n"
-                "CREATE TABLE IF NOT EXISTS ambient_schema AS SELECT 0 AS version"
+                "CREATE TABLE IF NOT EXISTS ambient_schema AS SELECT 0 AS version;\n"
+                # It has no key, so a publication of all tables would forbid updating it.
+                "ALTER TABLE ambient_schema REPLICA IDENTITY FULL"
             )
             version = tx.value("SELECT version FROM ambient_schema")  # another may have been first
             schema.check_version(version, self.name)
@@ -227,7 +320,7 @@ class PostgresDriver:
                 suppress(psycopg.Error, OSError),
                 closing(Pipeline(self._options, self._closing)) as pipeline,
             ):
-                pipeline.ask(f"LISTEN {_CHANNEL}", SETUP_SECONDS)
+                pipeline.ask(f"LISTEN {CHANNEL}", SETUP_SECONDS)
                 # We may have missed notifications, so everyone must look again.
                 hear(None)
                 self._pass_on_broadcasts(pipeline, hear)
@@ -296,17 +389,24 @@ class PostgresTransaction(Transaction):
         super().__init__(began, now)
         self._pipeline = pipeline
         self._patience = patience
-        pipeline.send("BEGIN")
+        self._asked: list[Statement] = []
+        self._after_commit: list[Statement] = []
+        self._commit: Statement | None = None
+        pipeline.send(Statement("BEGIN"))
         # All locks first and in order, so that two replicas cannot each hold what the other needs.
         self._clock = self._send(_LOCK_AND_READ_CLOCK, [_as_text(sorted(locks))])
 
     def ask(self, sql: str, *parameters: object) -> Answer:
-        return self._send(_for_one(sql), [*map(_as_text, parameters)])
+        return self._send(_for_one(sql), self._texts(parameters))
+
+    def ask_after_commit(self, sql: str, *parameters: object) -> Answer:
+        self._after_commit.append(statement := Statement(_for_one(sql), self._texts(parameters)))
+        return partial(self._rows_of, statement)
 
     def ask_each(self, sql: str, rows: Sequence[Sequence[object]]) -> Answer:
         if not rows:
             return list
-        return self._send(_select_for_each(sql, tuple(map(type, rows[0]))), [_as_json(rows)])
+        return self._send(_select_for_each(sql, tuple(map(type, rows[0]))), [self._json(rows)])
 
     def insert(
         self,
@@ -325,7 +425,7 @@ class PostgresTransaction(Transaction):
             select = f"SELECT {', '.join(_items(types[each] for each in columns))} FROM {_EACH_ROW}"
             sql = insert_statement(table, columns, select, on_conflict, returning)
             self._pipeline.inserts[key] = sql
-        return self._send(sql, [_as_json(rows)])
+        return self._send(sql, [self._json(rows)])
 
     def ask_for_run_numbers(self, count: int) -> Callable[[int], Sequence[int]]:
         next_ones = "SELECT nextval('ambient_run_numbers') FROM generate_series(1, ?::integer)"
@@ -334,24 +434,47 @@ class PostgresTransaction(Transaction):
 
     def script(self, statements: str) -> None:
         for statement in _DIALECT.spell(statements).split(";\n"):
-            self._pipeline.send(statement, prepare=False)
+            self._pipeline.send(Statement(statement, prepare=False))
         self._pipeline.exchange(self._patience)
 
-    def commit(self, channel: str) -> None:
+    def commit(self) -> None:
         for message in self.broadcasts:
-            self.run("SELECT pg_notify(?, ?)", channel, message)
-        self._pipeline.send("COMMIT")
+            self._pipeline.send(Statement(_NOTIFY, [message.encode()]))
+        self._commit = Statement("COMMIT")
+        for statement in (self._commit, *self._after_commit):
+            self._pipeline.send(statement)
         self._pipeline.exchange(self._patience)
+
+    def may_have_committed(self, error: Exception) -> bool:
+        if self._commit is None:
+            return False
+        was_refused = (
+            isinstance(error, psycopg.Error) and error.diag.severity_nonlocalized == "ERROR"
+        )
+        return self._commit.rows is not None or not was_refused
+
+    def ask_again(self, lost: "PostgresTransaction") -> None:
+        """Fetch the answers that were lost together with the reply to a commit."""
+        for statement in (*lost._asked, *lost._after_commit):
+            if statement.rows is None and statement.sql.lstrip().startswith("SELECT"):
+                self._after_commit.append(statement)
 
     def _read_clock(self) -> float:
         return float(self._clock()[0][0])
 
     def _send(self, sql: str, parameters: Sequence[bytes | None]) -> Answer:
-        statement = self._pipeline.send(sql, parameters)
+        self._asked.append(statement := Statement(sql, parameters))
+        self._pipeline.send(statement)
+        return partial(self._rows_of, statement)
 
-        def answer() -> list[Row]:
-            if statement.rows is None:
-                self._pipeline.exchange(self._patience)
-            return statement.rows or []
+    def _rows_of(self, statement: Statement) -> list[Row]:
+        if statement.rows is None:
+            self._pipeline.exchange(self._patience)
+        assert statement.rows is not None, "this is answered only after the commit"
+        return statement.rows
 
-        return answer
+    def _texts(self, values: Iterable[object]) -> list[bytes | None]:
+        return [*map(_as_text, values if self._pipeline.is_utf8 else map(escape, values))]
+
+    def _json(self, rows: Sequence[Sequence[object]]) -> bytes:
+        return _as_json(rows if self._pipeline.is_utf8 else [[*map(escape, row)] for row in rows])

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from ...errors import AmbientError
 from .. import schema
-from .driver import Answer, Dialect, Row, Transaction, Unavailable, insert_statement
+from .driver import Answer, Dialect, NoRoom, Row, Transaction, Unavailable, insert_statement
 
 if sys.platform != "win32":
     import fcntl
@@ -28,6 +28,10 @@ _LOCK_WAIT_SECONDS = 5.0
 _MIGRATION_WAIT_SECONDS = 600.0  # another process may be migrating a large store
 _LOOK_EVERY_SECONDS = 0.05
 _MAX_ROWS = 32
+# Without `fullfsync`, a sync on macOS leaves the data in the drive's cache.
+_PRAGMAS = ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON", "foreign_keys = ON")
+# A quota or a limit on a file's size shows as a failed write.
+_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
 
 _DIALECT = Dialect(
     {
@@ -104,8 +108,10 @@ class SqliteTransaction(Transaction):
 class SqliteDriver:
     broadcasts = False
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, may_share: bool = False) -> None:
+        """With ``may_share``, a file that has an application's tables may become a store too."""
         self._path = path
+        self._may_share = may_share
         self.name = repr(str(path))
         self._connection: sqlite3.Connection | None = None
         self._guard = WalGuard()
@@ -114,20 +120,27 @@ class SqliteDriver:
         self._next_look = 0.0
         self._interrupted = False
 
-    def open(self, create: bool, hear: Callable[[str | None], None]) -> None:
+    def open(self, create: bool, hear: Callable[[str | None], None] | None) -> None:
         if not create and not self._path.exists():
             raise schema.not_found(self.name)
-        self._hear = hear
+        self._hear = hear or self._hear
         try:
+            # For its owner alone. SQLite gives the files beside it the same permissions.
+            with suppress(FileExistsError):
+                self._path.resolve().touch(0o600, exist_ok=False)
             # SQLite's own wait for a lock backs off and cannot be interrupted, so keep it short.
             self._connection = sqlite3.connect(
-                self._path, timeout=0.01, isolation_level=None, cached_statements=256
+                self._path,
+                timeout=0.01,
+                isolation_level=None,
+                cached_statements=256,
+                check_same_thread=False,  # a `Client` is used by one thread after another
             )
             self._check_library()
             version = self._version()  # before any write, since it may be another program's file
             if not version and not create:
                 raise schema.not_found(self.name)
-            for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+            for pragma in _PRAGMAS:
                 self._execute_when_free(f"PRAGMA {pragma}")
             # A read creates the WAL file, which must exist for the guard to lock it.
             self._version()
@@ -163,7 +176,8 @@ class SqliteDriver:
         except (sqlite3.DataError, sqlite3.IntegrityError, sqlite3.ProgrammingError):
             raise
         except (sqlite3.Error, OSError) as error:
-            raise Unavailable(str(error)) from error
+            is_full = getattr(error, "sqlite_errorcode", None) in _NO_ROOM
+            raise (NoRoom if is_full else Unavailable)(str(error)) from error
 
     def look_for_changes(self) -> float:
         """Polling is the only way to learn of another process's commits. It reads no table."""
@@ -234,7 +248,9 @@ class SqliteDriver:
             "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
             " FROM pragma_application_id, pragma_user_version"
         )
-        if application != APPLICATION_ID and (application or version or tables):
+        if application != APPLICATION_ID and (
+            application or version or (tables and not self._may_share)
+        ):
             raise self._foreign()
         schema.check_version(version, self.name)
         return int(version)
@@ -247,7 +263,9 @@ class SqliteDriver:
 
     def _foreign(self) -> AmbientError:
         return AmbientError(
-            "store.foreign", f"{self.name} is not a trio_ambient store, and was left untouched"
+            "store.foreign",
+            f"{self.name} is not a trio_ambient store, and was left untouched. To keep a store "
+            "in your application's own database, open that once with trio_ambient.client.Client",
         )
 
 

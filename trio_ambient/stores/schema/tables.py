@@ -197,6 +197,14 @@ CREATE TABLE IF NOT EXISTS ambient_state (
 
 CREATE TABLE IF NOT EXISTS ambient_watermarks (name TEXT PRIMARY KEY, microseconds BIGINT NOT NULL);
 
+-- PostgreSQL only: each open store's latest commit, in case the reply to it is lost.
+CREATE TABLE IF NOT EXISTS ambient_commits (
+    writer $number_key,
+    committed BIGINT NOT NULL,
+    refused BIGINT NOT NULL,
+    written_at DOUBLE PRECISION NOT NULL
+);
+
 -- Where runs get their numbers: a sequence, or on SQLite a table with one row.
 $run_numbers
 """
