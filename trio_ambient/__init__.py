@@ -95,7 +95,7 @@ from .sources.webhook.verifiers import (
 )
 from .stores import Store, StoreQueue, open_store
 from .usage import Budget, Usage
-from .worker.attempt import RunTimedOut
+from .worker.attempts import RunTimedOut
 from .worker.turns import RunnerTriggerConfig, TriggerSessionPolicy
 
 _logs.escape_surrogates_in_logs()

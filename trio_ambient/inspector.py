@@ -1,15 +1,9 @@
 """``ambient.inspector``: one ambient agent's queue, alike in memory and in a store."""
 
-import time
-
-import trio
-
 from .agents import AgentInvoker, Runner
-from .ambient.storage import Storage
 from .errors import AmbientError
 from .events import Event
-from .queue.classifier import Classifier
-from .queue.memory.inspection import MemoryInspection
+from .queue.interface import Queue
 from .queue.records import (
     QueueStatistics,
     RunPage,
@@ -17,13 +11,9 @@ from .queue.records import (
     Search,
     Spending,
     Throughput,
-    check_period,
     not_found,
-    queue_statistics,
-    throughput_of,
 )
-from .queue.table import Totals
-from .stores import Store
+from .usage import Budget
 
 
 class Inspector:
@@ -36,21 +26,17 @@ class Inspector:
     """
 
     def __init__(
-        self,
-        name: str,
-        storage: Storage | None,
-        classifier: Classifier,
-        invoker: AgentInvoker | None,
-        user_id: str,
+        self, queue: Queue, budget: Budget | None, invoker: AgentInvoker | None, user_id: str
     ) -> None:
-        self.queue = name if storage is None else storage.queue_name
-        self.durable = storage is not None
-        self.budget = classifier.flow.budget
-        self._storage = storage
-        self._classifier = classifier
-        self._runner = invoker if isinstance(invoker, Runner) else None
+        self.queue = queue.name
+        self.durable = queue.durable
+        self.budget = budget
+        self._queue = queue
         self._user_id = user_id
-        self._memory: MemoryInspection | None = None  # set by each `run` without a store
+        # A runner whose sessions the queue cannot read.
+        self._runner: Runner | None = None
+        if isinstance(invoker, Runner) and (invoker._was_given_sessions or not queue.durable):
+            self._runner = invoker
 
     async def find_runs(
         self,
@@ -65,29 +51,24 @@ class Inspector:
     ) -> RunPage:
         """A page of the runs that pass every filter, as ``Store.find_runs`` gives."""
         search = Search(status, source, key, tenant, trigger_id, before, limit)
-        if self._storage is not None:
-            async with self._storage.opened() as store:
-                return await store._directory.find(self.queue, search)
-        await trio.lowlevel.checkpoint()
-        return RunPage([], None) if self._memory is None else await self._memory.find(search)
+        return await self._queue.search(search)
 
     async def get_run(self, number: int | str) -> RunRecord:
         """Raises ``run.not_found`` for an unknown run, and for one of another queue."""
-        if self._storage is None:
-            return (await self._memory_for(number)).get(number)
-        async with self._storage.opened() as store:
-            return await self._own_run(store, number)
+        try:
+            run = await self._queue.get_run(number)
+        except AmbientError as error:
+            if error.code != "store.no_such_run":
+                raise
+            raise not_found(number) from None
+        if run.queue != self.queue:
+            raise not_found(number)
+        return run
 
     async def events_of(self, run: RunRecord) -> list[Event]:
         """What the run's attempts stored in its session. A handler's runs have none."""
-        if self._storage is not None:
-            async with self._storage.opened() as store:
-                in_store = self._runner is None or self._runner.sessions is store.sessions
-                if in_store or self._storage.supplies_everything:
-                    return await store.events_of(run)
-        await trio.lowlevel.checkpoint()
-        if (runner := self._runner) is None:
-            return []
+        if (events := await self._queue.events_of(run)) or (runner := self._runner) is None:
+            return events
         session = await runner.sessions.get(runner.app_name, self._user_id, run.session_id)
         return [e for e in session.events if e.invocation_id == run.id] if session else []
 
@@ -96,59 +77,20 @@ class Inspector:
 
         Without a store, raises ``IntakeClosed`` once the agent has stopped.
         """
-        if self._storage is None:
-            return (await self._memory_for(number)).retry(number, self._classifier)
-        async with self._storage.opened() as store:
-            return await store.retry((await self._own_run(store, number)).number)
+        return await self._queue.retry((await self.get_run(number)).number)
 
     async def discard(self, number: int | str) -> None:
         """Give up on a dead letter, which then counts as cancelled."""
-        if self._storage is None:
-            (await self._memory_for(number)).discard(number)
-        else:
-            async with self._storage.opened() as store:
-                await store.discard((await self._own_run(store, number)).number)
+        await self._queue.discard((await self.get_run(number)).number)
 
     async def statistics(self) -> QueueStatistics:
         """How many runs the queue has of each status."""
-        if self._storage is not None:
-            async with self._storage.opened() as store:
-                return await self._storage.queue_in(store).statistics()
-        await trio.lowlevel.checkpoint()
-        return self._memory.statistics() if self._memory else queue_statistics(Totals(), None)
+        return await self._queue.statistics()
 
     async def throughput(self, seconds: float = 900.0) -> Throughput:
         """The runs that finished lately, as ``StoreQueue.throughput`` gives."""
-        check_period(seconds)
-        if self._storage is not None:
-            async with self._storage.opened() as store:
-                return await self._storage.queue_in(store).throughput(seconds)
-        await trio.lowlevel.checkpoint()
-        if self._memory is None:
-            return throughput_of([], (now := time.time()) - seconds, now, is_all=True)
-        return self._memory.throughput(seconds)
+        return await self._queue.throughput(seconds)
 
     async def spending(self) -> Spending:
         """What counts against ``budget`` now."""
-        if self._storage is not None:
-            async with self._storage.opened() as store:
-                return await self._storage.queue_in(store).spending()
-        await trio.lowlevel.checkpoint()
-        return self._memory.spending() if self._memory else Spending()
-
-    async def _memory_for(self, number: int | str) -> MemoryInspection:
-        await trio.lowlevel.checkpoint()
-        if self._memory is None:
-            raise not_found(number)
-        return self._memory
-
-    async def _own_run(self, store: Store, number: int | str) -> RunRecord:
-        try:
-            run = await store.get_run(number)
-        except AmbientError as error:
-            if error.code != "store.no_such_run":
-                raise
-            raise not_found(number) from None
-        if run.queue != self.queue:
-            raise not_found(number)
-        return run
+        return await self._queue.spending()

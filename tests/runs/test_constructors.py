@@ -112,12 +112,12 @@ def test_the_new_constructors_refuse_what_has_no_effect(options, error, message)
         AmbientAgent.from_handler(double, **options)
 
 
-async def test_the_first_constructor_only_warns(tmp_path, caplog):
-    async with open_store(tmp_path / "a.db") as store:
-        unused = {"max_pending": 5, "max_remembered": 5, "max_debounce": 5}
-        config = RunnerTriggerConfig("me")
-        AmbientAgent(None, handler=double, queue=store.queue("q"), config=config, **unused)
-    assert [name for name in (*unused, "config") if f"`{name}`" not in caplog.text] == []
+@pytest.mark.parametrize(
+    "unused", [{"max_debounce": 5}, {"config": RunnerTriggerConfig("me")}, {"intake_only": True}]
+)
+def test_the_plain_constructor_refuses_it_too(unused):
+    with pytest.raises(ValueError, match=f"`{next(iter(unused))}`"):
+        AmbientAgent(None, handler=double, **unused)
 
 
 async def test_two_handlers_cannot_share_a_queue_s_name_unnoticed(tmp_path, nursery, caplog):

@@ -1,4 +1,4 @@
-"""One turn at a time on each session, and one speaker at a time in a turn."""
+"""One turn at a time on each session."""
 
 from collections.abc import Hashable
 
@@ -24,31 +24,3 @@ class SessionTurn:
     async def __aexit__(self, *exc_info: object) -> None:
         if not _waiting[self._session].unpark():
             del _waiting[self._session]
-
-
-class EmitLock:
-    """A first-come lock whose first use takes no trip through the scheduler.
-
-    Trio's own always takes one, and most short turns emit only one event.
-    """
-
-    __slots__ = ("_is_held", "_waiting", "_was_used")
-
-    def __init__(self) -> None:
-        self._is_held = self._was_used = False
-        self._waiting: trio.lowlevel.ParkingLot | None = None
-
-    async def __aenter__(self) -> None:
-        if self._was_used:
-            await trio.lowlevel.checkpoint()
-        else:
-            self._was_used = True
-            await trio.lowlevel.checkpoint_if_cancelled()
-        if self._is_held:
-            if self._waiting is None:
-                self._waiting = trio.lowlevel.ParkingLot()
-            await self._waiting.park()
-        self._is_held = True
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        self._is_held = bool(self._waiting and self._waiting.unpark())

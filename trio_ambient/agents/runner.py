@@ -58,6 +58,7 @@ class Runner:
         self.agent = agent
         self.app_name = app_name
         self.sessions: SessionService = InMemorySessionService() if sessions is None else sessions
+        self._was_given_sessions = sessions is not None
         self._indexes = IndexCache()
 
     async def invoke(
@@ -98,6 +99,11 @@ class Runner:
         """Delete a per-trigger session, unless the service expires those itself."""
         if not getattr(self.sessions, "expires_per_trigger_sessions", False):
             await self.sessions.delete(self.app_name, user_id, session_id)
+
+    def _offer_sessions(self, sessions: SessionService) -> None:
+        """An ambient agent's store keeps the sessions, unless they were given another place."""
+        if not self._was_given_sessions:
+            self.sessions = sessions
 
     def _hold(self, user_id: str, session_id: str) -> SessionTurn:
         return SessionTurn((id(self.sessions), self.app_name, user_id, session_id))

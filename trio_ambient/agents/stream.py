@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
+from .._containment import run_contained
 from .._nursery import unwrap
 from ..events import Event
-from .containment import run_contained
 from .turn import Emit
 
 

@@ -4,12 +4,12 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 
 import attrs
+import trio
 
 from ..events import Content, Event, TriggerEvent
 from ..sessions import Session, SessionService
 from ..sessions.state import State
 from .index import SessionIndex
-from .locks import EmitLock
 from .progress import Progress
 
 Emit = Callable[[Event], Awaitable[object]]
@@ -50,7 +50,7 @@ class Turn:
     can_resume: bool  # whether its caller gave it an id, by which a later attempt can find it
     _progress: Progress | None = attrs.field(default=None, init=False)
     # Parallel agents emit one at a time, so that events are stored and passed on in one order.
-    _emit_lock: EmitLock = attrs.field(factory=EmitLock, init=False)
+    _emit_lock: trio.StrictFIFOLock = attrs.field(factory=trio.StrictFIFOLock, init=False)
 
     @property
     def progress(self) -> Progress:

@@ -16,8 +16,8 @@ from ..ambient import AmbientAgent
 from ..causes import CAUSE_HEADER, find_causes_with
 from ..errors import AmbientError, Defer, Suspend, missing_extra
 from ..events import TriggerEvent
+from ..queue.states import SUBMITTED
 from ..queue.statistics import Statistics
-from ..run import submission
 from ..run.run import Run
 
 try:
@@ -103,9 +103,9 @@ def _sender_spans(trigger: TriggerEvent) -> list[trace.SpanContext]:
 
 def _causes(run: Run) -> list[trace.SpanContext]:
     """The spans of the decisions that resumed the run, and of whoever sent its triggers."""
-    found = [_read_span({"traceparent": cause}) for cause in run._job.run.causes]
+    found = [_read_span({"traceparent": cause}) for cause in run._attempt.run.causes]
     for trigger in run.triggers[-_MAX_LINKS:]:
-        if trigger.source == submission.SOURCE:
+        if trigger.source == SUBMITTED:
             found.append(_read_span({"traceparent": trigger.headers.get(CAUSE_HEADER)}))
         else:
             found += _sender_spans(trigger)

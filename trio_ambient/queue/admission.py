@@ -53,7 +53,7 @@ class Admitter:
         if admission.skip:
             return None
         # It takes no new place. It may still take more bytes than the run that it displaces.
-        last = None if admission.join else self._table.last_in(("key", run.key or ""))
+        last = None if admission.join else self._table.tail_of_key_queue(("key", run.key or ""))
         others = totals.bytes - (last.bytes if last else 0)
         return "bytes" if others and others + run.bytes > limits.bytes else None
 
@@ -81,7 +81,7 @@ class Admitter:
         else:
             if admission is not WAIT_IN_LINE:
                 self._make_way(run, admission, now)
-            self._transitions.enter_lines(run, now)
+            self._transitions.join_key_queues(run, now)
 
     def stop(self, run: RunState, why: str, now: float) -> None:
         """Cancel an open run. A running one keeps its key until its worker has cleaned up."""
@@ -108,13 +108,15 @@ class Admitter:
         if run.key is None or not self._flow.compares_triggers or run.started_at is not None:
             return WAIT_IN_LINE
         line = ("key", run.key)
-        return self._flow.admit(run, self._table.first_in(line), self._table.last_in(line), now)
+        return self._flow.admit(
+            run, self._table.head_of_key_queue(line), self._table.tail_of_key_queue(line), now
+        )
 
     def _make_way(self, run: RunState, admission: Admission, now: float) -> None:
         line = ("key", run.key or "")
-        first, last = self._table.first_in(line), self._table.last_in(line)
+        first, last = self._table.head_of_key_queue(line), self._table.tail_of_key_queue(line)
         if admission.drop_waiting:
-            for other in reversed(self._table.all_in(line)):
+            for other in reversed(self._table.runs_in_key_queue(line)):
                 if may_drop(other):
                     self._transitions.end(other, SKIPPED, now, MERGED)
         elif last and admission.drop_last:
@@ -128,7 +130,7 @@ class Admitter:
             run.not_before = self._flow.gathers_until(run, since, now)
 
     def _join(self, run: RunState, admission: Admission, now: float) -> None:
-        batch = self._table.last_in(("key", run.key or ""))
+        batch = self._table.tail_of_key_queue(("key", run.key or ""))
         assert batch is not None and admission.gather_since is not None
         self._table.join(batch, run)
         if run.state != NEW:

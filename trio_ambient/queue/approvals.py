@@ -47,6 +47,15 @@ class ApprovalState:
         return EXPIRED if self.status == OPEN and now >= self.expires_at else self.status
 
 
+class FoundApproval(NamedTuple):
+    """An approval as a queue gives it out."""
+
+    state: ApprovalState
+    queue: str
+    now: float
+    epoch: float = 0.0  # the Unix time at which the queue's clock read zero
+
+
 class Decision(NamedTuple):
     status: str
     by: str | None

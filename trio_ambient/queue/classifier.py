@@ -32,14 +32,14 @@ def _plain_function(_: object, field: "attrs.Attribute[Any]", fn: Any) -> None:
 class Classifier:
     """Decides whether a trigger runs, and under which key, session, tenant and priority."""
 
-    flow: Flow
-    accept: OfTrigger | None = attrs.field(validator=_plain_function)
-    key: OfTrigger | None = attrs.field(validator=_plain_function)
-    session: OfTrigger | None = attrs.field(validator=_plain_function)
-    tenant: OfTrigger | None = attrs.field(validator=_plain_function)
-    priority: OfTrigger | None = attrs.field(validator=_plain_function)
-    version: OfTrigger | None = attrs.field(validator=_plain_function)
-    is_answer: Callable[[TriggerEvent], bool] | None
+    flow: Flow = attrs.Factory(Flow)
+    accept: OfTrigger | None = attrs.field(default=None, validator=_plain_function)
+    key: OfTrigger | None = attrs.field(default=None, validator=_plain_function)
+    session: OfTrigger | None = attrs.field(default=None, validator=_plain_function)
+    tenant: OfTrigger | None = attrs.field(default=None, validator=_plain_function)
+    priority: OfTrigger | None = attrs.field(default=None, validator=_plain_function)
+    version: OfTrigger | None = attrs.field(default=None, validator=_plain_function)
+    is_answer: Callable[[TriggerEvent], bool] | None = None
 
     @property
     def is_needed(self) -> bool:

@@ -1,22 +1,34 @@
-"""What stands between intake and the dispatcher: memory, SQLite or PostgreSQL."""
+"""The one interface to a queue, which memory, SQLite and PostgreSQL all implement.
 
-from collections.abc import Sequence
+Anyone may hold a ``Queue``: a sender, a run's handle, the command or the console. A worker also
+calls ``consume``, and gets a ``Consumer`` through which it claims runs and settles them.
+"""
+
+import os
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from datetime import datetime
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import attrs
 import trio
 
 from ..errors import AmbientError, IntakeClosed, TenantFull
-from ..run.approval import Approval
-from ..run.handle import RunHandle
-from ..sources.delivery import Commit
+from ..events import Event
 from ..usage import Usage
-from ..worker.job import Job
 from .admission import Refusal
-from .approvals import ApprovalState
+from .approvals import ApprovalState, Decision, FoundApproval
+from .classifier import Classifier
+from .records import QueueStatistics, RunPage, RunRecord, Search, Spending, Throughput
 from .states import Ending, RunState
+from .statistics import Counters
+
+RunRef = str | int | RunState
+"""A run's id or number. The in-memory queue also gives out, and takes, the run itself."""
+
+Commit = Callable[[], Awaitable[object]]
 
 
 @attrs.define(eq=False)
@@ -26,11 +38,10 @@ class Sender:
     can_refuse: bool = False
     is_own_run: bool = False  # were it to wait for room, it might be waiting for itself
     closed: bool = False
-    until_yield: int = 0  # deliveries left before it lets other tasks run
-    patience: float | None = None  # how long it waits before it gets `trio.TooSlowError`
+    timeout: float | None = None  # how long it waits before it gets `trio.TooSlowError`
 
     def waiting(self) -> AbstractContextManager[object]:
-        return nullcontext() if self.patience is None else trio.fail_after(self.patience)
+        return nullcontext() if self.timeout is None else trio.fail_after(self.timeout)
 
     def raise_unless_it_may_wait(self, refusal: Refusal) -> None:
         if self.closed:
@@ -58,59 +69,185 @@ class Due(NamedTuple):
 NOW = Due()
 
 
-class Backlog(Protocol):
-    """One ``AmbientAgent.run``'s view of a queue. It keeps that run's ``Counters``.
+@attrs.define(eq=False)
+class Attempt:
+    """A run in the hands of a worker, from its claim until it is settled."""
 
-    Only a run that may start is claimed, so no other kind of wait holds a slot.
+    run: RunState  # with a store, as it was when claimed
+    number: int
+    consumer: "Consumer"
+    scope: trio.CancelScope = attrs.Factory(trio.CancelScope)  # for this attempt and no other
+    stopped: str | None = None  # why that scope was cancelled
+    outcome: str | None = None  # set once it is settled
+    error: Exception | None = None  # one that the attempt must raise instead of working
+
+    def stop(self, reason: str) -> None:
+        self.stopped = self.stopped or reason
+        self.scope.cancel(reason)
+
+
+class Inlet(Protocol):
+    """Where runs go in: a ``Queue``, or a ``Consumer``, which applies flow control at once."""
+
+    async def put(
+        self, runs: Sequence[RunState], sender: Sender, due: Due = NOW
+    ) -> Sequence[RunRef]:
+        """Wait until the first run is accepted, and accept as many of the rest as then fit.
+
+        Gives the run that now has each accepted trigger, which for a duplicate is the original.
+        If cancelled, it accepted none; with a store it may have.
+        """
+
+
+class Queue(Inlet, ABC):
+    """Each async method is a checkpoint. A cancelled one has had its whole effect or none.
+
+    Those that take a run raise ``run.not_found`` for an unknown one.
     """
 
-    durable: bool
+    name: str
+    durable: ClassVar[bool]
+
+    @abstractmethod
+    async def get_run(self, run: RunRef) -> RunRecord:
+        """The run as it is now."""
+
+    @abstractmethod
+    async def wait_for_end(self, run: RunRef) -> RunRecord:
+        """The run, once it has ended."""
+
+    @abstractmethod
+    async def cancel(self, run: RunRef) -> bool:
+        """False if the run had already ended."""
+
+    @abstractmethod
+    async def retry(self, run: RunRef) -> int:
+        """Queue a dead letter again, with fresh attempts. Returns its number, which it keeps."""
+
+    @abstractmethod
+    async def discard(self, run: RunRef) -> None:
+        """Give up on a dead letter, which then counts as cancelled."""
+
+    @abstractmethod
+    async def search(self, search: Search) -> RunPage:
+        """A page of the runs that pass every filter, newest first."""
+
+    @abstractmethod
+    async def events_of(self, run: RunRecord) -> list[Event]:
+        """The run's events, if its sessions are kept where this queue is."""
+
+    @abstractmethod
+    async def statistics(self) -> QueueStatistics:
+        """How many runs the queue has of each status, in all processes."""
+
+    @abstractmethod
+    async def throughput(self, seconds: float = 900.0) -> Throughput:
+        """The runs that finished in the last ``seconds``.
+
+        Only the latest 5,000 are counted: on a busier queue, the period is as short as theirs.
+        """
+
+    @abstractmethod
+    async def spending(self) -> Spending:
+        """What counts against the workers' ``Budget`` now."""
+
+    @abstractmethod
+    async def find_approvals(self, limit: int, run_id: str | None) -> list[FoundApproval]:
+        """The open ones, or all of one run's. Oldest first."""
+
+    @abstractmethod
+    async def find_approval(self, approval_id: str) -> FoundApproval:
+        """Open or not, or else raises ``approval.not_found``."""
+
+    @abstractmethod
+    async def decide(self, approval_id: str, decision: Decision) -> FoundApproval:
+        """Record the decision, and wake the run."""
+
+    @abstractmethod
+    def consume(self, terms: "ConsumerTerms") -> AbstractAsyncContextManager["Consumer"]:
+        """Work on the queue. On exit, every run that did not finish is accounted for."""
+
+
+@attrs.frozen(kw_only=True)
+class ConsumerTerms:
+    """What a worker tells its queue."""
+
+    classifier: Classifier
+    counters: Counters  # the queue keeps these up to date
+    max_attempts: int | None  # of the worker's `Retry`
+    intake_only: bool
+
+
+class Consumer(Inlet, ABC):
+    """One worker's side of a queue. Only a run that may start is claimed, so no other kind of wait
+    holds a slot."""
 
     @property
+    @abstractmethod
     def depth(self) -> int:
         """How many runs are pending or suspended, as far as this process knows."""
 
-    def serving(self) -> AbstractAsyncContextManager[None]:
-        """Surrounds all other calls. On exit, accounts for every run that did not finish."""
+    @property
+    @abstractmethod
+    def room(self) -> int:
+        """About how many more runs ``put`` would accept at once."""
 
-    async def pace(self, run: RunState) -> None:
-        """Before a request's ``put``: let runs that are about to finish go first."""
+    @abstractmethod
+    def put_nowait(self, run: RunState, sender: Sender, due: Due = NOW) -> RunRef | None:
+        """``put`` for one run, or ``None`` if that would have to wait."""
 
-    async def put(
-        self, run: RunState, sender: Sender, commit: Commit | None = None, due: Due = NOW
-    ) -> RunHandle:
-        """The queue's half of ``Deliver``."""
+    @abstractmethod
+    async def put_and_commit(self, run: RunState, sender: Sender, commit: Commit) -> RunRef:
+        """``put``, with the source's ``commit``: before it in memory, and after it in a store."""
 
+    @abstractmethod
     async def wait_for_work(self) -> int:
         """How many runs are worth claiming, once there are any; 0 when there never will be."""
 
-    async def claim(self, limit: int) -> Sequence[Job]:
+    @abstractmethod
+    async def claim(self, limit: int) -> Sequence[Attempt]:
         """Start the next attempt of up to ``limit`` runs."""
 
-    def claim_nowait(self) -> Job | None:
+    @abstractmethod
+    def claim_nowait(self) -> Attempt | None:
         """Claim one, if that needs no waiting."""
 
-    def settle(self, job: Job, ending: Ending) -> None:
-        """Give back a claimed job. Not async, so that a cancelled run needs no shield for it."""
+    @abstractmethod
+    def settle(self, attempt: Attempt, ending: Ending) -> None:
+        """End an attempt. It is not async, so that a cancelled run needs no shield for it."""
 
-    def spend(self, job: Job, usage: Usage) -> None:
+    @abstractmethod
+    def spend(self, attempt: Attempt, usage: Usage) -> None:
         """Charge a model request to the run and to its budgets."""
 
-    async def wait_for_budget(self, job: Job) -> float:
+    @abstractmethod
+    async def wait_for_budget(self, attempt: Attempt) -> float:
         """Seconds until the run's budgets have something left: 0 if they have now."""
 
-    async def request_approval(
-        self, job: Job, asked: ApprovalState
-    ) -> tuple[Approval, ApprovalState, float]:
-        """The run's approval of exactly this, for users and for us; and the queue's time."""
+    @abstractmethod
+    async def request_approval(self, attempt: Attempt, asked: ApprovalState) -> FoundApproval:
+        """The run's approval of exactly this, which is opened if it is new."""
 
-    async def withdraw_approval(self, job: Job, place: str) -> None: ...
+    @abstractmethod
+    async def withdraw_approval(self, attempt: Attempt, place: str) -> None: ...
 
-    def has_work_in_hand(self) -> bool:
+    @abstractmethod
+    def is_busy(self) -> bool:
         """Whether a drain would still wait for a run."""
 
+    @abstractmethod
+    async def wait_for_change(self) -> None:
+        """Return when ``is_busy`` may have changed."""
+
+    @abstractmethod
     def drain(self, deadline: float) -> None:
         """Senders have been closed: refuse those that wait. Work ends by ``deadline``."""
 
+    @abstractmethod
     def finish(self) -> None:
         """The sources have ended: let ``wait_for_work`` end once every run has."""
+
+
+def worker_name() -> str:
+    """How a process names itself in the records of its runs."""
+    return f"{socket.gethostname()}:{os.getpid()}"

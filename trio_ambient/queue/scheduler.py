@@ -129,7 +129,7 @@ class Scheduler:
             failure = FailedAttempt(run.attempts, now, ending.error, ending.traceback)
             self._table.add_failure(run, failure)
         run.attempts -= not costs_attempt
-        run.excused += ending.excused
+        run.attempts_lost_to_crashes += ending.lost_to_crash
         if state in FINAL:
             if state == DEAD and run.rerun_failed:
                 self._table.forget_triggers(run)
@@ -200,7 +200,7 @@ class Scheduler:
                 f"run {run.number} was delivered again since: discard it",
             )
         approvals.forget_expired(self._table.approvals_of(run) if run.asked else [])
-        run.attempts = run.excused = 0
+        run.attempts = run.attempts_lost_to_crashes = 0
         run.finished_at = run.note = run.reason = None
         run.started_at = run.started_at or now  # admission skips flow control once this is set
         if run.unclassified:  # its key function may have been mended
@@ -265,7 +265,7 @@ class Scheduler:
 
 def is_suspect(run: RunState) -> bool:
     """Whether the run may be what kills its workers. One that has since stopped cleanly is not."""
-    return run.excused >= SUSPECT_AFTER and run.reason == "retry"
+    return run.attempts_lost_to_crashes >= SUSPECT_AFTER and run.reason == "retry"
 
 
 def budgets_of(flow: Flow, tenant: str | None) -> list[tuple[str | None, Budget]]:

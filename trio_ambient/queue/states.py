@@ -66,10 +66,13 @@ DISCARDED: Final = "discarded as a dead letter"
 SHUTDOWN: Final = "its ambient agent stopped"
 LEASE_LOST: Final = "its lease was lost"
 
+SUBMITTED: Final = "submit"
+"""The source of every submitted trigger."""
+
 SUSPECT_AFTER: Final = 2
-"""A run that was excused this many deaths of a worker is next tried alone."""
-MAX_EXCUSED: Final = 10
-"""A run that never gets a worker to itself pays for its deaths after this many."""
+"""After this many crashes of its worker, a run is retried alone, to see if it causes them."""
+MAX_FREE_CRASHES: Final = 10
+"""After this many, a crash counts as a failed attempt even if the run was never alone."""
 
 
 @attrs.define(eq=False)
@@ -83,7 +86,7 @@ class RunState:
     state: str = NEW
     size: int = 1  # how many triggers: more than one in a batch
 
-    # What the user's functions said of its trigger. See `runtime/classifier.py`.
+    # What the user's functions said of its trigger. See `classifier.py`.
     key: str | None = None
     session: str | None = None  # only one that other runs may use too
     tenant: str | None = None
@@ -100,7 +103,7 @@ class RunState:
     gathering_since: float | None = None  # when its burst or batch began, until that closes
 
     attempts: int = 0
-    excused: int = 0  # attempts that ended with a worker's death that may not be this run's fault
+    attempts_lost_to_crashes: int = 0  # their worker crashed, perhaps for another run's fault
     deferrals: int = 0  # how many deferred attempts submitted follow-ups
     follow_ups: dict[str, str] | None = None  # their ids: see `runtime/follow_ups.py`
     worker: str | None = None
@@ -125,6 +128,10 @@ class RunState:
     triggers: tuple[TriggerEvent, ...] = ()
     failures: "tuple[FailedAttempt, ...]" = ()
     joined: "RunState | None" = None  # the batch that took this run's trigger over
+
+    @property
+    def attempts_that_count(self) -> int:
+        return self.attempts - self.attempts_lost_to_crashes
 
     def take_labels(self, other: "RunState") -> None:
         self.key, self.session, self.tenant = other.key, other.session, other.tenant
@@ -164,7 +171,7 @@ class Ending:
     note: str | None = None  # why a cancel is final, or why the result was not kept
     error: str | None = None
     traceback: str = ""
-    excused: bool = False
+    lost_to_crash: bool = False
     follow_ups: dict[str, str] | None = None  # what a deferred attempt submitted
 
 
@@ -193,15 +200,17 @@ def after_attempt(run: RunState, ending: Ending) -> Transition:
     return Transition(READY, costs_attempt=False)  # interrupted by a shutdown
 
 
-def after_death(run: RunState, *, to_blame: bool, max_attempts: int, delay: float) -> Ending:
+def after_crash(run: RunState, *, to_blame: bool, max_attempts: int, delay: float) -> Ending:
     """The ending of an attempt whose lease ran out.
 
-    Any run of a worker may be what killed it, so only one that is clearly to blame pays.
+    A crash counts as a failed attempt only if no other run was on that worker.
     """
-    excused = not to_blame and run.excused < MAX_EXCUSED
-    may_retry = excused or run.attempts - run.excused < max_attempts
+    is_free = not to_blame and run.attempts_lost_to_crashes < MAX_FREE_CRASHES
+    may_retry = is_free or run.attempts_that_count < max_attempts
     error = "its worker died, stalled or lost the database: the lease ran out"
-    return Ending(Outcome.FAILED, wait=delay if may_retry else None, error=error, excused=excused)
+    return Ending(
+        Outcome.FAILED, wait=delay if may_retry else None, error=error, lost_to_crash=is_free
+    )
 
 
 _OVERHEAD = 1024  # about what a run and its trigger take before any payload

@@ -21,7 +21,7 @@ from .states import (
     STATUS_OF,
     RunState,
 )
-from .table import LineName, RunTable
+from .table import KeyQueueName, RunTable
 
 _STATES = [NEW, *STATUS_OF]
 _IN_BACKLOG = {state: int(state in BACKLOG) for state in _STATES}
@@ -36,7 +36,7 @@ _CHANGES = {
 }
 
 
-def lines_of(run: RunState) -> list[LineName]:
+def key_queues_of(run: RunState) -> list[KeyQueueName]:
     named = (("key", run.key), ("session", run.session))
     return [(kind, name) for kind, name in named if name is not None]
 
@@ -92,10 +92,10 @@ class Transitions:
         run.rank = now - run.head_start if run.head_start else now
         self.move(run, READY, now)
 
-    def enter_lines(self, run: RunState, now: float) -> None:
+    def join_key_queues(self, run: RunState, now: float) -> None:
         run.position = self._totals.next_ticket()
-        for line in lines_of(run):
-            self._table.enter_line(line, run)
+        for line in key_queues_of(run):
+            self._table.append_to_key_queue(line, run)
         if not self._advance_if_first(run, now):
             self.move(run, BLOCKED, now)
 
@@ -109,24 +109,24 @@ class Transitions:
         run.finished_at, run.note = now, note
         self.move(run, state, now)
         if run.position is not None:
-            self._leave_lines(run, now)
+            self._leave_key_queues(run, now)
         if run.asked:
             withdraw_open(self._table.approvals_of(run), now)
         self._table.ended(run)
 
     def blocker_of(self, run: RunState) -> RunState | None:
-        for line in lines_of(run):
-            if (first := self._table.first_in(line)) is not run:
+        for line in key_queues_of(run):
+            if (first := self._table.head_of_key_queue(line)) is not run:
                 return first
         return None
 
-    def _leave_lines(self, run: RunState, now: float) -> None:
-        lines = lines_of(run)
+    def _leave_key_queues(self, run: RunState, now: float) -> None:
+        lines = key_queues_of(run)
         for line in lines:
-            self._table.leave_line(line, run)
+            self._table.remove_from_key_queue(line, run)
         run.position = None
         for line in lines:
-            if (first := self._table.first_in(line)) and first.state == BLOCKED:
+            if (first := self._table.head_of_key_queue(line)) and first.state == BLOCKED:
                 self._advance_if_first(first, now)
 
     def _advance_if_first(self, run: RunState, now: float) -> bool:

@@ -4,22 +4,18 @@ import json
 from collections.abc import Mapping
 from datetime import datetime
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any
 
 import attrs
 import trio
 
 from ..causes import current_cause
 from ..errors import AmbientError, describe_error, missing_extra
-from ..queue.approvals import APPROVED, REJECTED, ApprovalState, Decision
+from ..queue.approvals import APPROVED, REJECTED, Decision, FoundApproval
+from ..queue.interface import Queue
 from ..queue.records import as_date
 
 MAX_TEXT_BYTES = 2**20
-
-
-class ApprovalDirectory(Protocol):
-    async def decide(self, approval_id: str, decision: Decision) -> "Approval":
-        """Record the decision, wake the run, and give the approval as it is then."""
 
 
 @attrs.define(kw_only=True)
@@ -62,7 +58,7 @@ class Approval:
     edited_args: dict[str, Any] | None = attrs.field(repr=False)
     answer: Any = attrs.field(repr=False)
     reason: str | None = attrs.field(repr=False)
-    _directory: ApprovalDirectory = attrs.field(repr=False, eq=False)
+    _owner: Queue = attrs.field(repr=False, eq=False)
 
     async def approve(
         self, *, args: Mapping[str, Any] | None = None, answer: Any = None, by: str | None = None
@@ -85,10 +81,10 @@ class Approval:
         for name, text in (("by", decision.by), ("reason", decision.reason)):
             if text is not None and (not isinstance(text, str) or len(text) > 10_000):
                 raise ValueError(f"{name} must be a text of at most 10,000 characters")
-        decided = await self._directory.decide(self.id, decision._replace(cause=current_cause()))
+        found = await self._owner.decide(self.id, decision._replace(cause=current_cause()))
+        decided = as_approval(found, self._owner)
         for field in attrs.fields(Approval):
-            if field.name != "_directory":
-                setattr(self, field.name, getattr(decided, field.name))
+            setattr(self, field.name, getattr(decided, field.name))
 
     async def _checked(self, args: object) -> str:
         """Against the stored schema, since the tool itself may be in another process."""
@@ -108,10 +104,9 @@ class Approval:
         return text
 
 
-def as_approval(
-    state: ApprovalState, queue: str, directory: ApprovalDirectory, now: float, epoch: float = 0.0
-) -> Approval:
-    """``epoch`` is the Unix time at which the queue's clock read zero."""
+def as_approval(found: FoundApproval, owner: Queue) -> Approval:
+    """``owner`` is what a decision will be sent to."""
+    state, queue, now, epoch = found
     return Approval(
         id=state.id,
         run_id=state.run_id,
@@ -128,7 +123,7 @@ def as_approval(
         edited_args=json.loads(state.edited_args or "null"),
         answer=json.loads(state.answer or "null"),
         reason=state.reason,
-        directory=directory,
+        owner=owner,
     )
 
 

@@ -1,33 +1,12 @@
 """``RunHandle``: the way to a run, wherever it is kept."""
 
-from typing import Any, NoReturn, Protocol
+from typing import Any
 
 import trio
 
-from ..queue.approvals import Decision, approval_not_found
-from ..queue.records import RunRecord, as_record, not_found, result_of
+from ..queue.interface import Queue, RunRef
+from ..queue.records import RunRecord, as_record, result_of
 from ..queue.states import FILTERED, SKIPPED, RunState
-from .approval import Approval, ApprovalDirectory
-
-
-class RunDirectory(Protocol):
-    """Finds a handle's run. Each method raises ``run.not_found`` for an unknown one."""
-
-    async def record(self, handle: "RunHandle") -> RunRecord: ...
-
-    async def final_record(self, handle: "RunHandle") -> RunRecord:
-        """Wait for the run's end."""
-
-    async def cancel(self, handle: "RunHandle") -> bool: ...
-
-
-class QueueDirectory(RunDirectory, ApprovalDirectory, Protocol):
-    """Finds one queue's runs and approvals."""
-
-    async def approvals(self, limit: int, run_id: str | None = None) -> list[Approval]:
-        """The open ones, or all of one run's. Oldest first."""
-
-    async def approval(self, approval_id: str) -> Approval: ...
 
 
 class RunHandle:
@@ -36,16 +15,16 @@ class RunHandle:
     The handle of a trigger that has joined a batch follows the batch's run.
     """
 
-    __slots__ = ("_directory", "_run", "id")
+    __slots__ = ("_queue", "_run", "id")
 
-    def __init__(self, id: str, directory: RunDirectory, run: RunState | None = None) -> None:
-        self.id = id
-        self._directory = directory
-        self._run = run  # in memory, so that a handle outlasts the queue's bounded history
+    def __init__(self, queue: Queue, run: RunRef) -> None:
+        self.id: str = run.id if isinstance(run, RunState) else str(run)
+        self._queue = queue
+        self._run = run  # in memory, the run itself, so that we outlast the queue's bounded history
 
     async def record(self) -> RunRecord:
         """The run as it is now. Cancelling changes nothing."""
-        return await self._directory.record(self)
+        return await self._queue.get_run(self._run)
 
     async def result(self) -> Any:
         """Wait, through retries and suspensions, for what the run gives.
@@ -53,14 +32,17 @@ class RunHandle:
         Raises ``run.dead``, ``run.cancelled`` or ``run.skipped`` if it did not complete.
         Cancelling the wait leaves the run alone.
         """
-        return result_of(await self._directory.final_record(self))
+        return result_of(await self._final_record())
 
     async def cancel(self) -> bool:
         """Cancel the run for good. True if it had not ended; it may still be cleaning up.
 
         If this call is itself cancelled, it has had its whole effect or none.
         """
-        return await self._directory.cancel(self)
+        return await self._queue.cancel(self._run)
+
+    async def _final_record(self) -> RunRecord:
+        return await self._queue.wait_for_end(self._run)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, RunHandle) and other.id == self.id
@@ -72,41 +54,21 @@ class RunHandle:
         return f"<RunHandle {self.id}>"
 
 
-class NoRuns:
-    """The directory of an in-memory ambient agent that has never run."""
+class FilteredOut(RunHandle):
+    """The handle of a trigger that ``accept`` refused, which no queue keeps."""
 
-    async def record(self, handle: RunHandle) -> NoReturn:
-        raise not_found(handle.id)
+    __slots__ = ()
+    _run: RunState
 
-    final_record = cancel = record
-
-    async def approvals(self, limit: int, run_id: str | None = None) -> list[Approval]:
+    async def record(self) -> RunRecord:
         await trio.lowlevel.checkpoint()
-        return []
-
-    async def approval(self, approval_id: str) -> NoReturn:
-        raise approval_not_found(approval_id)
-
-    async def decide(self, approval_id: str, decision: Decision) -> NoReturn:
-        raise approval_not_found(approval_id)
-
-
-class FilteredOut:
-    """The directory for triggers that were filtered out, which no queue keeps."""
-
-    def __init__(self, queue: str) -> None:
-        self._queue = queue
-
-    async def record(self, handle: RunHandle) -> RunRecord:
-        await trio.lowlevel.checkpoint()
-        run = handle._run
-        assert run is not None
+        run = self._run
         run.state, run.note = SKIPPED, FILTERED
         run.accepted_at = run.finished_at = run.triggers[0].received_at.timestamp()
-        return as_record(run, self._queue, None)
+        return as_record(run, self._queue.name, None)
 
-    final_record = record
+    _final_record = record
 
-    async def cancel(self, handle: RunHandle) -> bool:
+    async def cancel(self) -> bool:
         await trio.lowlevel.checkpoint()
         return False

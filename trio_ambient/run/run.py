@@ -1,5 +1,6 @@
 """One attempt at one run, as its own code sees it."""
 
+from collections.abc import Sequence
 from contextvars import ContextVar
 from datetime import datetime
 from typing import Any
@@ -13,14 +14,12 @@ from ..agents.turn import as_event
 from ..errors import AmbientError, Suspend, advise_retry
 from ..events import Event, TriggerEvent
 from ..queue.approvals import APPROVED, OPEN
-from ..queue.interface import Backlog, Due
+from ..queue.interface import Attempt, Due, Queue, Sender
 from ..queue.states import RunState
-from ..worker.intake import Intake
-from ..worker.job import Job
 from .follow_ups import FollowUpIds
 from .handle import RunHandle
+from .intake import Intake, checked_due, submitted_run
 from .outputs import Outputs, RunOutput
-from .submission import submitted_run
 
 
 @attrs.frozen(eq=False)
@@ -29,8 +28,7 @@ class Host:
 
     name: str
     owner: object  # the ambient agent
-    queue: str  # the queue's name, which may differ
-    backlog: Backlog
+    queue: Queue
     outputs: Outputs
     follow_ups: Intake
 
@@ -38,47 +36,39 @@ class Host:
 class Run:
     """What ``current_run()`` gives. ``attempt`` counts from 1."""
 
-    __slots__ = (
-        "_has_emitted",
-        "_host",
-        "_job",
-        "_output",
-        "_starts_over",
-        "_text",
-        "attempt",
-    )
+    # Defaults, so that making a run sets only what differs.
+    _output: Any = None
+    _text: Any = None
+    _follow_up_ids: FollowUpIds | None = None
+    _task_that_starts_over: trio.lowlevel.Task | None = None  # see `FollowUpIds`
 
-    def __init__(self, job: Job, host: Host) -> None:
-        self._job = job
+    def __init__(self, attempt: Attempt, host: Host) -> None:
+        self._attempt = attempt
         self._host = host
-        self._output: Any = None
-        self._text: Any = None
-        self._has_emitted = False
-        self._starts_over = False  # see `FollowUpIds`
-        self.attempt = job.attempt
+        self.attempt = attempt.number
 
     @property
     def id(self) -> str:
         """The same for every attempt. It is also the invocation id of the run's events."""
-        return self._job.run.id
+        return self._attempt.run.id
 
     @property
     def trigger(self) -> TriggerEvent:
         """In a batch, the newest."""
-        return self._job.run.triggers[-1]
+        return self._attempt.run.triggers[-1]
 
     @property
     def triggers(self) -> tuple[TriggerEvent, ...]:
         """In order of arrival. Without a ``Batch`` there is one."""
-        return self._job.run.triggers
+        return self._attempt.run.triggers
 
     @property
     def key(self) -> str | None:
-        return self._job.run.key
+        return self._attempt.run.key
 
     @property
     def tenant(self) -> str | None:
-        return self._job.run.tenant
+        return self._attempt.run.tenant
 
     async def emit(self, item: Event | str) -> None:
         """Send an event to the outputs, and to no session. If cancelled, it was not sent."""
@@ -91,11 +81,8 @@ class Run:
             await self._host.outputs.send(
                 RunOutput(self.trigger, event, None, self.attempt, None, self.id)
             )
-        elif self._has_emitted:
-            await trio.lowlevel.checkpoint()
         else:
-            self._has_emitted = True  # most runs emit once, and need not yield for that
-            await trio.lowlevel.checkpoint_if_cancelled()
+            await trio.lowlevel.checkpoint()
 
     async def submit(
         self,
@@ -111,9 +98,9 @@ class Run:
         It never waits for room. If cancelled, the follow-up was not queued; with a store it may
         have been, and its id absorbs the next attempt's.
         """
-        if id is None:
-            id = self._next_follow_up_id(self._host.queue, payload)
-        return await self._host.follow_ups.submit(*submitted_run(payload, id, delay, at, priority))
+        due = checked_due(delay, at)
+        id = self._next_follow_up_id(self._host.queue.name, payload) if id is None else id
+        return await self._host.follow_ups.put(submitted_run(payload, id, priority), due)
 
     async def ask(self, question: Any, *, timeout: float = WEEK) -> Any:
         """Ask a person, and give their answer. The run is suspended meanwhile.
@@ -143,10 +130,9 @@ class Run:
         return approval.answer
 
     def _next_follow_up_id(self, queue: str, payload: object) -> str:
-        job = self._job
-        if job.follow_up_ids is None:
-            job.follow_up_ids = FollowUpIds(job.run, job.task if self._starts_over else None)
-        return job.follow_up_ids.next(queue + current_call.get(), payload)
+        if self._follow_up_ids is None:
+            self._follow_up_ids = FollowUpIds(self._attempt.run, self._task_that_starts_over)
+        return self._follow_up_ids.next(queue + current_call.get(), payload)
 
     def _note_answer(self, event: Event) -> None:
         if event.output is None:
@@ -173,26 +159,22 @@ def current_run() -> Run:
     return run
 
 
-def current_job() -> Job | None:
+def run_under_way() -> Run | None:
+    """The run that the calling task is part of, unless its attempt has ended."""
     run = active_run.get()
-    return None if run is None else run._job
+    return None if run is None or run._attempt.outcome is not None else run
 
 
-def running_host() -> Host | None:
-    """Whose attempt the calling task is part of, unless that attempt has ended."""
-    run = active_run.get()
-    return None if run is None or run._job.scope is None else run._host
+def run_to_submit(queue: str, priority: float | None, payload: object, id: object) -> RunState:
+    """Inside a run, ``id`` defaults to one that the next attempt will give again."""
+    if id is None and (run := run_under_way()) is not None:
+        id = run._next_follow_up_id(queue, payload)
+    return submitted_run(payload, id, priority)
 
 
-def submission_to(
-    queue: str,
-    payload: object,
-    id: str | None,
-    delay: float | None,
-    at: datetime | None,
-    priority: float | None,
-) -> tuple[RunState, Due]:
-    """``submitted_run``, with the default id that a call from inside a run gets."""
-    if id is None and running_host() is not None:
-        id = current_run()._next_follow_up_id(queue, payload)
-    return submitted_run(payload, id, delay, at, priority)
+async def put_unclassified(queue: Queue, runs: Sequence[RunState], due: Due) -> list[RunHandle]:
+    """``Intake.put_some``, for a queue that has no worker in this process."""
+    await trio.lowlevel.checkpoint_if_cancelled()
+    caller = run_under_way()
+    sender = Sender(is_own_run=caller is not None and caller._host.queue.name == queue.name)
+    return [RunHandle(queue, each) for each in await queue.put(runs, sender, due)]

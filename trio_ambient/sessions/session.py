@@ -5,7 +5,7 @@ from copy import deepcopy
 from typing import Any, Protocol
 
 import attrs
-from trio.lowlevel import checkpoint_if_cancelled
+from trio.lowlevel import checkpoint
 
 from ..errors import AmbientError
 from ..events import Event, EventActions
@@ -100,14 +100,14 @@ def record(session: Session, stored: Event) -> None:
 
 
 class InMemorySessionService:
-    """A ``SessionService`` on dictionaries. Each call checks for cancellation, then acts whole."""
+    """A ``SessionService`` on dictionaries. A cancelled call has had no effect."""
 
     def __init__(self) -> None:
         self._events: dict[Owner, builtins.list[Event]] = {}
         self._states: dict[Owner, dict[str, Any]] = {}
 
     async def create(self, app_name: str, user_id: str, session_id: str) -> Session:
-        await checkpoint_if_cancelled()
+        await checkpoint()
         address = (app_name, user_id, session_id)
         if address in self._events:
             raise session_exists(*address)
@@ -115,12 +115,12 @@ class InMemorySessionService:
         return self._snapshot(address)
 
     async def get(self, app_name: str, user_id: str, session_id: str) -> Session | None:
-        await checkpoint_if_cancelled()
+        await checkpoint()
         address = (app_name, user_id, session_id)
         return self._snapshot(address) if address in self._events else None
 
     async def append(self, session: Session, event: Event) -> Event:
-        await checkpoint_if_cancelled()
+        await checkpoint()
         if event.partial:
             return event
         address = (session.app_name, session.user_id, session.id)
@@ -138,12 +138,12 @@ class InMemorySessionService:
         return stored
 
     async def list(self, app_name: str, user_id: str) -> builtins.list[Session]:
-        await checkpoint_if_cancelled()
+        await checkpoint()
         user = (app_name, user_id)
         return [self._snapshot(address) for address in self._events if address[:2] == user]
 
     async def delete(self, app_name: str, user_id: str, session_id: str) -> None:
-        await checkpoint_if_cancelled()
+        await checkpoint()
         self._events.pop((app_name, user_id, session_id), None)
         self._states.pop((app_name, user_id, session_id), None)
 

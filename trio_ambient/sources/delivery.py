@@ -7,6 +7,7 @@ import trio
 
 from ..events import TriggerEvent
 from ..run.handle import RunHandle
+from ..run.intake import Intake
 
 Commit = Callable[[], Awaitable[object]]
 
@@ -29,15 +30,15 @@ class Deliver(Protocol):
         """
 
 
-def with_patience(deliver: Deliver, seconds: float) -> Deliver:
+def with_enqueue_timeout(deliver: Deliver, seconds: float) -> Deliver:
     """``deliver``, which raises ``trio.TooSlowError`` once it has waited this long.
 
     An ambient agent's own opens the cancel scope only if it must wait. That saves a webhook a tenth
     of its time.
     """
-    if (own := getattr(getattr(deliver, "__self__", None), "with_patience", None)) is not None:
-        patient: Deliver = own(seconds)
-        return patient
+    if isinstance(deliver, Intake):
+        deliver.sender.timeout = seconds
+        return deliver
 
     async def deliver_in_time(trigger: TriggerEvent, **options: Commit | None) -> RunHandle | None:
         with trio.fail_after(seconds):

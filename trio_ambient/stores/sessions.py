@@ -10,7 +10,7 @@ import trio
 from ..errors import AmbientError
 from ..events import Event, wire
 from ..queue.records import PER_TRIGGER_PREFIX, session_id_of
-from ..run.run import current_job
+from ..run.run import active_run
 from ..sessions.session import Owner, Session, record, storable
 from . import session_rows
 from .database import Database, DatabaseRequest, alone
@@ -120,8 +120,9 @@ class StoreSessions:
 
     async def _read_when_free(self, address: Owner, known: _CachedEvents) -> LoadedSession | None:
         # A queue orders its own runs on a session, but another queue's may be using it.
-        job = current_job()
-        taker = self._fence() if job is not None and job.run.session == address[2] else None
+        run = active_run.get()
+        is_its_session = run is not None and run._attempt.run.session == address[2]
+        taker = self._fence() if is_its_session else None
         read = Read(address, taker, known.ref, len(known.events))
         while True:
             try:
@@ -136,8 +137,8 @@ class StoreSessions:
             await trio.sleep(_HELD_RETRY_SECONDS)
 
     def _fence(self) -> Fence | None:
-        job = current_job()
-        if not isinstance(job, Claim) or job.database is not self._database:
+        claim = run._attempt if (run := active_run.get()) else None
+        if not isinstance(claim, Claim) or claim.database is not self._database:
             return None
-        own_session = session_id_of(job.run) if job.run.session is None else None
-        return Fence(job.run.number, job.run.lease, own_session)
+        own_session = session_id_of(claim.run) if claim.run.session is None else None
+        return Fence(claim.run.number, claim.run.lease, own_session)

@@ -4,25 +4,31 @@ import os
 import re
 import secrets
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from datetime import datetime
+from functools import lru_cache, partial
 from pathlib import Path
 
+import attrs
+import trio
+
 from ..errors import AmbientError, missing_extra
-from ..events import Event, wire
+from ..events import Event
+from ..queue.interface import worker_name
 from ..queue.records import QueueStatistics, RunPage, RunRecord, Search, check_limit
-from ..run.approval import Approval
+from ..run.approval import Approval, as_approval
 from ..run.handle import RunHandle
 from ..sessions import Session, SessionService
-from ..worker.worker import worker_name
 from . import session_rows, text
 from .cursor import StoreCursor, StoreWatermark
 from .database import Database
 from .drivers.driver import Driver
 from .drivers.sqlite import SqliteDriver
-from .queue import inspection, operations, records
-from .queue.directory import StoreDirectory
-from .queue.queue import SharedByQueues, StoreQueue
+from .queue import inspection, records
+from .queue.client import QueueClient
+from .queue.leases import Isolation
+from .queue.queue import ALL_QUEUES, StoreQueue
+from .queue.rows import QueueName
 from .sessions import StoreSessions
 
 _WEEK = 7 * 24 * 3600.0
@@ -36,17 +42,20 @@ class Store:
 
     def __init__(self, database: Database, retention: float) -> None:
         self._database = database
-        self._directory = StoreDirectory(database)
+        self._retention = retention
         # The random part tells this process from an earlier one that had the same id.
-        self._shared = SharedByQueues(
-            self._directory, retention, f"{worker_name()}:{secrets.token_hex(3)}"
-        )
+        self._worker = f"{worker_name()}:{secrets.token_hex(3)}"
+        self._isolation = Isolation()
+        # One client for each queue, so that operations from many tasks share a procedure.
+        self._client = lru_cache(256)(lambda name: QueueClient(database, QueueName(name), None))
+        self._opened = lambda: nullcontext(self)
+        self._all = StoreQueue(self._opened, ALL_QUEUES)
         self.sessions: SessionService = StoreSessions(database, retention)
 
     def queue(self, name: str, *, max_backlog: int = 100_000, lease: float = 10.0) -> StoreQueue:
         """``lease`` is how many seconds a dead worker's runs wait to be taken up again."""
         check_queue_name(name)
-        return StoreQueue(self, self._shared, name, max_backlog, lease)
+        return StoreQueue(self._opened, name, max_backlog, lease)
 
     def watermark(self, name: str) -> StoreWatermark:
         """Where a ``CronTrigger`` records its latest tick."""
@@ -58,18 +67,19 @@ class Store:
 
     def handle(self, run_id: str) -> RunHandle:
         """For a run of any queue. An unknown id raises ``run.not_found`` when it is used."""
-        return RunHandle(run_id, self._directory)
+        return RunHandle(self._all, run_id)
 
     async def approvals(
         self, *, queue: str | None = None, limit: int = 50, run_id: str | None = None
     ) -> list[Approval]:
         """The open approvals, oldest first. With ``run_id``, all that this run has asked for."""
         check_limit(limit)
-        return await self._directory.approvals(queue, limit, run_id, self._directory)
+        found = await self._one_or_all(queue).find_approvals(limit, run_id)
+        return [as_approval(each, self._all) for each in found]
 
     async def approval(self, approval_id: str) -> Approval:
         """Open or not, for as long as its run is kept. Otherwise raises ``approval.not_found``."""
-        return await self._directory.approval(approval_id, self._directory)
+        return as_approval(await self._all.find_approval(approval_id), self._all)
 
     async def queues(self) -> dict[str, QueueStatistics]:
         """Every queue that holds a run, finished or not."""
@@ -102,19 +112,18 @@ class Store:
         ``source`` and ``trigger_id`` match any of a batch's triggers.
         """
         search = Search(status, source, key, tenant, trigger_id, before, limit)
-        return await self._directory.find(queue, search)
+        return await self._one_or_all(queue).search(search)
 
     async def dead_letters(self, *, queue: str | None = None) -> list[int]:
         """Their numbers, oldest first."""
         return await self._database.read(lambda tx: records.dead_letters(tx, queue))
 
     async def get_run(self, number: int | str) -> RunRecord:
-        return await self._directory.get(number)
+        return await self._all.get_run(number)
 
     async def events_of(self, run: RunRecord) -> list[Event]:
         """What the run's attempts stored in this store's sessions."""
-        bodies = await self._database.read(lambda tx: session_rows.events_of(tx, run.id))
-        return await text.decode_all(wire.loads, bodies)
+        return await self._all.events_of(run)
 
     async def find_sessions(
         self, session_id: str, *, app_name: str | None = None, user_id: str | None = None
@@ -126,12 +135,14 @@ class Store:
 
     async def retry(self, number: int | str) -> int:
         """Queue a dead letter again, with fresh attempts. Returns its number, which it keeps."""
-        kept: int = await self._directory.change(number, operations.retry)
-        return kept
+        return await self._all.retry(number)
 
     async def discard(self, number: int | str) -> None:
         """Give up on a dead letter, which then expires like any finished run."""
-        await self._directory.change(number, operations.discard)
+        await self._all.discard(number)
+
+    def _one_or_all(self, queue: str | None) -> StoreQueue:
+        return self._all if queue is None else StoreQueue(self._opened, queue)
 
     def __repr__(self) -> str:
         return f"<Store {self._database.driver.name}>"
@@ -156,6 +167,69 @@ async def open_store(
     database = Database(_driver_for(os.fspath(location)), clock)
     async with database.opened(create):
         yield Store(database, retention)
+
+
+StoreOrLocation = Store | str | os.PathLike[str]
+
+
+def queue_of(store: StoreOrLocation | None, queue: StoreQueue | None, name: str) -> StoreQueue:
+    """The queue that an ambient agent's ``store``, ``queue`` and ``name`` stand for."""
+    if queue is not None:
+        if store is not None and getattr(store, "_opened", None) is not queue._opened:
+            raise ValueError("`queue` must be of the open store that is passed as `store`")
+        return queue
+    if isinstance(store, Store):
+        return store.queue(name)
+    if not isinstance(store, str | os.PathLike):
+        raise TypeError(f"store is an open Store, a path or a URL, not a {type(store).__name__}")
+    location = check_location(store)
+    check_queue_name(name)
+    return StoreQueue(partial(_open_on_demand, location), name)
+
+
+@attrs.define
+class _SharedStore:
+    users: int = 0
+    store: Store | None = None
+    closer: AsyncExitStack = attrs.Factory(AsyncExitStack)
+    lock: trio.Lock = attrs.Factory(trio.Lock)
+
+
+_shared_stores = trio.lowlevel.RunVar[dict[str, _SharedStore] | None]("stores", None)
+
+
+@asynccontextmanager
+async def _open_on_demand(location: str) -> AsyncIterator[Store]:
+    """The first user opens it and the last closes it, so all of a program's agents share one."""
+    if (stores := _shared_stores.get()) is None:
+        _shared_stores.set(stores := {})
+    shared = stores.setdefault(location, _SharedStore())
+    shared.users += 1
+    try:
+        if shared.store is None:
+            async with shared.lock:
+                if shared.store is None:
+                    shared.store = await shared.closer.enter_async_context(open_store(location))
+        yield shared.store
+    finally:
+        shared.users -= 1
+        if not shared.users:
+            del stores[location]
+            await shared.closer.aclose()
+
+
+@attrs.frozen
+class QueueStorage:
+    """A ``SourceStorage``. Its names carry the queue's, so that two agents' sources keep apart."""
+
+    _store: Store
+    _queue: StoreQueue
+
+    def cursor(self, name: str) -> StoreCursor:
+        return self._store.cursor(f"{self._queue.name}/{name}", lease=self._queue._lease)
+
+    def watermark(self, name: str) -> StoreWatermark:
+        return self._store.watermark(f"{self._queue.name}/{name}")
 
 
 def check_queue_name(name: str) -> None:

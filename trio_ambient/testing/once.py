@@ -11,14 +11,32 @@ from .._nursery import open_plain_nursery, unwrap
 from ..ambient import AmbientAgent
 from ..errors import AmbientError, Suspend
 from ..events import TriggerEvent
+from ..options import MAX_PENDING, MAX_PENDING_BYTES, MAX_REMEMBERED
+from ..queue.admission import PendingLimits
 from ..queue.flow import Flow
-from ..queue.records import result_of
+from ..queue.interface import RunRef
+from ..queue.memory.queue import MemoryQueue
+from ..queue.records import RunRecord, result_of
+from ..queue.states import SUBMITTED
 from ..queue.statistics import Counters
 from ..run.outputs import Outputs
 from ..run.run import Run
-from ..run.submission import SOURCE
 from ..sources.cron.schedules import MemorySchedules
+from ..sources.cron.ticker import Ticker
 from ..worker.dispatcher import Gate
+from ..worker.worker import Worker
+
+
+class _GatedQueue(MemoryQueue):
+    """Opens its gate, and so lets other runs start, once a run's result is awaited."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, PendingLimits(MAX_PENDING, MAX_PENDING_BYTES), MAX_REMEMBERED)
+        self.gate = Gate()
+
+    async def wait_for_end(self, run: RunRef) -> RunRecord:
+        self.gate.open()
+        return await super().wait_for_end(run)
 
 
 async def run_once(ambient: AmbientAgent, payload: Any) -> Any:
@@ -29,8 +47,8 @@ async def run_once(ambient: AmbientAgent, payload: Any) -> Any:
     a debounce or a throttle. A follow-up runs only if the run waits for its result.
     Cancelling cancels the attempt.
     """
-    trigger = payload if isinstance(payload, TriggerEvent) else TriggerEvent(SOURCE, payload)
-    gate, ended = Gate(), trio.Event()
+    trigger = payload if isinstance(payload, TriggerEvent) else TriggerEvent(SUBMITTED, payload)
+    queue, ended = _GatedQueue(ambient._queue.name), trio.Event()
     first: list[Run] = []
     raised: list[BaseException] = []
 
@@ -40,7 +58,7 @@ async def run_once(ambient: AmbientAgent, payload: Any) -> Any:
             yield
             return
         first.append(run)
-        gate.paused = True
+        queue.gate.paused = True
         try:
             yield
         except BaseException as error:
@@ -49,23 +67,24 @@ async def run_once(ambient: AmbientAgent, payload: Any) -> Any:
         finally:
             ended.set()
 
-    plan = attrs.evolve(
-        ambient._plan,
+    settings = attrs.evolve(
+        ambient._settings,
         sources=(),
-        schedules=MemorySchedules(),
+        ticker=Ticker(MemorySchedules()),
+        classifier=attrs.evolve(ambient._settings.classifier, flow=Flow()),
         retry=None,
         intake_only=False,
         slots=4,
-        wrappers=[watch_the_first, *ambient._plan.wrappers],
+        wrappers=[watch_the_first, *ambient._settings.wrappers],
         outputs=Outputs(),
-        gate=gate,
+        gate=queue.gate,
     )
-    backlog = ambient._memory_backlog(Flow(), counters := Counters())
-    lifetime = plan.lifetime(backlog, counters, ambient.name)
-    async with getattr(ambient._invoker, "serving", nullcontext)(), open_plain_nursery() as nursery:
-        await nursery.start(lifetime.run)
-        handle = await lifetime.submissions.deliver(trigger)
-        backlog.directory.before_waiting = gate.open
+    terms = settings.terms(counters := Counters())
+    serving = getattr(ambient._invoker, "serving", nullcontext)
+    async with serving(), queue.consume(terms) as consumer, open_plain_nursery() as nursery:
+        worker = Worker(settings, queue, consumer, terms)
+        await nursery.start(worker.run)
+        handle = await worker.submissions(trigger)
         if not counters.filtered:
             await ended.wait()
         record = await handle.record()

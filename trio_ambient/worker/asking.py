@@ -11,7 +11,7 @@ import trio
 from ..agents.approver import check_timeout
 from ..events.ids import random_uuid
 from ..queue.approvals import OPEN, ApprovalState
-from ..run.approval import Approval, as_json
+from ..run.approval import Approval, as_approval, as_json
 from ..run.run import current_run
 
 logger = logging.getLogger("trio_ambient.runtime")
@@ -66,11 +66,12 @@ class RunApprover:
 
     async def withdraw(self, place: str) -> None:
         run = current_run()
-        await run._host.backlog.withdraw_approval(run._job, place)
+        await run._attempt.consumer.withdraw_approval(run._attempt, place)
 
     async def _ask(self, asked: ApprovalState) -> tuple[Approval, ApprovalState, float]:
         run = current_run()
-        return await run._host.backlog.request_approval(run._job, asked)
+        found = await run._attempt.consumer.request_approval(run._attempt, asked)
+        return as_approval(found, run._host.queue), found.state, found.now
 
 
 async def _notify(on_approval: OnApproval, approval: Approval) -> bool:

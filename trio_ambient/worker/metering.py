@@ -24,10 +24,10 @@ class RunMeter:
         return [budget for _, budget in budgets_of(self._flow, current_run().tenant)]
 
     async def check(self) -> None:
-        run = current_run()
-        if self.budgets and (seconds := await run._host.backlog.wait_for_budget(run._job)) > 0:
+        attempt = current_run()._attempt
+        if self.budgets and (seconds := await attempt.consumer.wait_for_budget(attempt)) > 0:
             raise BudgetSpent(seconds)
 
     def record(self, usage: Usage) -> None:
-        run = current_run()
-        run._host.backlog.spend(run._job, usage)
+        attempt = current_run()._attempt
+        attempt.consumer.spend(attempt, usage)

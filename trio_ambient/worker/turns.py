@@ -1,12 +1,24 @@
-"""How a trigger becomes a turn: whose, in which session, saying what."""
+"""How a trigger becomes a call of a handler, or a turn: whose, in which session, saying what."""
 
 import json
-from collections.abc import Callable, Hashable
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Hashable
+from types import CoroutineType
 from typing import Any
 
 import attrs
+import trio
 
-from ..events import Content, TriggerEvent
+from ..agents import AgentInvoker, FunctionAgent
+from ..agents.driver import drive
+from ..agents.turn import current_batch
+from ..errors import Defer, Suspend
+from ..events import Content, Event, TriggerEvent
+from ..queue.records import session_id_of
+from ..queue.states import FINAL, RUNNING, RunState
+from ..run.retry import Retry
+from ..run.run import Run
+from .attempts import Work
 
 KeyFunction = Callable[[TriggerEvent], Hashable]
 Prompt = str | Callable[[Any], str | Content]
@@ -93,3 +105,111 @@ class RunnerTriggerConfig:
             return any(part.function_response for part in content.parts)
 
         return is_answer
+
+
+class Invocations:
+    """Gives each run to an invoker as a turn, and keeps per-trigger sessions to their bound."""
+
+    def __init__(
+        self,
+        invoker: AgentInvoker,
+        config: RunnerTriggerConfig,
+        retry: Retry | None,
+        max_pending: int,
+        batched: bool,
+    ) -> None:
+        self._invoker = invoker
+        self._config = config
+        self._batched = batched
+        self._starts_over = isinstance(getattr(invoker, "agent", None), FunctionAgent)
+        self._discard = getattr(invoker, "discard_session", None)
+        self._attempts = retry.attempts if retry else 1
+        self._idle_sessions: OrderedDict[str, None] = OrderedDict()
+        self._busy_sessions = 0
+        # Kept for another attempt, which may never come: the run can be merged or move away.
+        self._spared_sessions: OrderedDict[str, RunState] = OrderedDict()
+        self._max_spared = config.session_policy.keep + max_pending
+
+    async def __call__(self, run: Run) -> object:
+        state = run._attempt.run
+        if self._starts_over:
+            run._task_that_starts_over = trio.lowlevel.current_task()
+        if self._batched:
+            current_batch.set(state.triggers)
+        session = session_id_of(state)
+        if state.session is not None:
+            return await self._invoke(run, session)
+        may_return = state.attempts_that_count < self._attempts
+        self._idle_sessions.pop(session, None)
+        self._spared_sessions.pop(session, None)
+        self._busy_sessions += 1
+        try:
+            await self._discard_oldest()
+            result = await self._invoke(run, session)
+            may_return = False
+            return result
+        except (Defer, Suspend, BaseExceptionGroup):
+            may_return = True
+            raise
+        finally:
+            self._busy_sessions -= 1
+            if may_return:
+                self._spare(session, state)
+            else:
+                self._idle_sessions[session] = None
+
+    async def _invoke(self, run: Run, session: str) -> object:
+        await self._invoker.invoke(
+            self._config.user_id,
+            session,
+            self._config.content_for(run.triggers if self._batched else run.trigger),
+            emit=run.emit,
+            trigger=run.trigger,
+            invocation_id=run.id,
+        )
+        return run._final_answer()
+
+    def _spare(self, session: str, run: RunState) -> None:
+        spared = self._spared_sessions
+        for _ in range(2):  # two for each one added, so that an oversized dict shrinks
+            if len(spared) >= self._max_spared:
+                oldest, its_run = spared.popitem(last=False)
+                # In memory, a run that still waits keeps its session. A store's run is a stale
+                # copy that stays RUNNING, so its session may go.
+                if its_run.state == RUNNING or its_run.state in FINAL:
+                    self._idle_sessions[oldest] = None
+                else:
+                    spared[oldest] = its_run
+        spared[session] = run
+
+    async def _discard_oldest(self) -> None:
+        idle, keep = self._idle_sessions, self._config.session_policy.keep
+        while idle and len(idle) + self._busy_sessions > keep:
+            session, _ = idle.popitem(last=False)
+            try:
+                if self._discard is not None:
+                    await self._discard(self._config.user_id, session)
+            except BaseException:
+                idle[session] = None  # a later run tries again
+                raise
+
+
+def handler_work(handler: Callable[[Any, Any], Any], agent: object, batched: bool) -> Work:
+    """Calls ``handler(trigger, agent)``, or gives it all the triggers of a batch."""
+
+    async def work(run: Run) -> object:
+        run._task_that_starts_over = trio.lowlevel.current_task()
+        triggers = run._attempt.run.triggers
+        called = handler(triggers if batched else triggers[-1], agent)
+        if not isinstance(called, (CoroutineType, Awaitable)):  # the first is only a faster test
+            await drive(called, run.emit)
+            return run._final_answer()
+        value = await called
+        if value is None or not isinstance(value, (str, Event)):
+            return value
+        await run.emit(value)
+        if isinstance(value, str):
+            return value
+        return value.content_text() or None if value.output is None else value.output
+
+    return work

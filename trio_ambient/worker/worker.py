@@ -1,8 +1,219 @@
-"""How a process names itself in the records of its runs."""
+"""One ``AmbientAgent.run``: its tree of tasks, and the order in which a drain takes that down."""
 
-import os
-import socket
+import contextvars
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple
+
+import attrs
+import trio
+
+from .._nursery import open_plain_nursery
+from ..agents.approver import current_approver
+from ..agents.metering import current_meter, runtime_retries
+from ..errors import AmbientError
+from ..queue.classifier import Classifier
+from ..queue.interface import Consumer, ConsumerTerms, Queue, Sender
+from ..queue.statistics import Counters
+from ..run.intake import Intake
+from ..run.outputs import Outputs
+from ..run.retry import Retry
+from ..run.run import Host
+from ..sources.channel import ChannelSource
+from ..sources.source import FLUSH_SECONDS, EventSource, run_until_intake_closes
+from .asking import OnApproval, RunApprover
+from .attempts import Attempts, RunWrapper, Work
+from .dispatcher import Dispatcher, Gate
+from .metering import RunMeter
+
+logger = logging.getLogger("trio_ambient.runtime")
 
 
-def worker_name() -> str:
-    return f"{socket.gethostname()}:{os.getpid()}"
+@attrs.frozen(kw_only=True)
+class Settings:
+    """What an ambient agent gives each of its workers."""
+
+    owner: object
+    name: str
+    sources: Sequence[EventSource]
+    ticker: EventSource  # delivers the ticks of `ambient.schedules`
+    work: Work | None
+    classifier: Classifier
+    slots: int | trio.CapacityLimiter
+    timeout: float | None
+    retry: Retry | None
+    intake_only: bool
+    on_approval: OnApproval | None
+    # These three can be set before a worker starts, and so outlive it.
+    wrappers: list[RunWrapper] = attrs.Factory(list)
+    outputs: Outputs = attrs.Factory(Outputs)
+    gate: Gate = attrs.Factory(Gate)
+
+    def terms(self, counters: Counters) -> ConsumerTerms:
+        return ConsumerTerms(
+            classifier=self.classifier,
+            counters=counters,
+            max_attempts=self.retry.attempts if self.retry else None,
+            intake_only=self.intake_only,
+        )
+
+
+class _Feed(NamedTuple):
+    """A source, its way into the queue, and the scope that stops it alone."""
+
+    source: EventSource
+    intake: Intake
+    scope: trio.CancelScope
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        with self.scope:
+            await run_until_intake_closes(self.source, self.intake, task_status=task_status)
+
+
+class Worker:
+    """Runs the sources and the dispatcher on one queue.
+
+    A drain has two steps, which usually come together. ``drain`` shuts the outside world out.
+    ``close`` then also shuts out other ambient agents' runs, which hand work over by ``submit`` or
+    through a channel.
+    """
+
+    def __init__(
+        self, settings: Settings, queue: Queue, consumer: Consumer, terms: ConsumerTerms
+    ) -> None:
+        def intake(sender: Sender, rerun_failed: bool = False) -> Intake:
+            return Intake(queue, consumer, terms, sender, rerun_failed)
+
+        def feed(source: EventSource) -> _Feed:
+            sender = Sender(can_refuse=source.can_refuse)
+            return _Feed(source, intake(sender, source.rerun_failed), trio.CancelScope())
+
+        self.consumer = consumer
+        self.submissions = intake(Sender())
+        self.hand_overs = intake(Sender())
+        follow_ups = intake(Sender(is_own_run=True))
+        self.host = Host(settings.name, settings.owner, queue, settings.outputs, follow_ups)
+        self.draining = trio.Event()
+        self._gate = settings.gate
+        self._is_durable = queue.durable
+        self._feeds = list(map(feed, settings.sources))
+        self._ticker = feed(settings.ticker)  # it never ends, so it must not keep `run` going
+        self._channels = [each for each in settings.sources if isinstance(each, ChannelSource)]
+        self._outside = [f for f in (*self._feeds, self._ticker) if f.source not in self._channels]
+        self._dispatcher = None if terms.intake_only else self._make_dispatcher(settings, terms)
+        self._until_drain_deadline = trio.CancelScope()
+        self._closed = trio.Event()
+        self._started = False
+
+    async def run(self, task_status: trio.TaskStatus[None]) -> None:
+        with self._until_drain_deadline:
+            async with open_plain_nursery() as nursery:
+                if self._dispatcher is not None:
+                    nursery.start_soon(self._dispatcher.run)
+                await self._run_sources(task_status)
+                self.consumer.finish()
+        if self._until_drain_deadline.cancelled_caught:
+            logger.warning("the drain's deadline passed: cancelled what was left")
+
+    def drain(self, deadline: float) -> None:
+        scope = self._until_drain_deadline
+        scope.deadline = min(scope.deadline, deadline)
+        self.draining.set()
+        self._shut_out(self.submissions, self._outside)
+        self._gate.open()
+        if self._is_durable and self._dispatcher is not None:
+            self._dispatcher.stop_claiming()  # what waits is safe where it is
+
+    def close(self) -> None:
+        self._closed.set()
+        self._shut_out(self.hand_overs, self._feeds)
+
+    def is_busy(self) -> bool:
+        """Whether it may still hand another worker something."""
+        return self.consumer.is_busy() or not all(each._is_idle() for each in self._channels)
+
+    def _make_dispatcher(self, settings: Settings, terms: ConsumerTerms) -> Dispatcher:
+        if settings.work is None:
+            raise AmbientError(
+                "agent.ambient.no_handler",
+                "this ambient agent would never run anything: pass "
+                "`invoker=Runner(agent, app_name=...)` or `handler=an_async_function`",
+            )
+        attempts = Attempts(
+            host=self.host,
+            work=settings.work,
+            classifier=terms.classifier,
+            timeout=settings.timeout,
+            retry=settings.retry,
+            wrappers=settings.wrappers,
+            counters=terms.counters,
+        )
+        context = contextvars.copy_context()
+        context.run(current_meter.set, RunMeter(terms.classifier.flow))
+        context.run(current_approver.set, RunApprover(settings.on_approval))
+        context.run(runtime_retries.set, (terms.max_attempts or 1) > 1)
+        return Dispatcher(self.consumer, settings.slots, settings.gate, attempts, context)
+
+    def _shut_out(self, submitters: Intake, feeds: Sequence[_Feed]) -> None:
+        # A store keeps what is submitted for the next start, so it never refuses that.
+        submitters.sender.closed = not self._is_durable
+        for feed in feeds:
+            feed.intake.sender.closed = True
+        self.consumer.drain(self._until_drain_deadline.deadline)
+
+    async def _run_sources(self, task_status: trio.TaskStatus[None]) -> None:
+        """Run the sources until all have ended, or a drain has stopped them."""
+        try:
+            async with trio.open_nursery() as supervisor:
+                supervisor.start_soon(self._stop_sources_on_drain, supervisor.cancel_scope)
+                supervisor.start_soon(self._ticker.run, name="schedules")
+                async with trio.open_nursery() as sources:
+                    for feed in () if self.draining.is_set() else self._feeds:
+                        await sources.start(feed.run, name=f"source {feed.source.name}")
+                    self._started = True
+                    task_status.started()
+                if self._feeds and not self.draining.is_set():
+                    supervisor.cancel_scope.cancel()
+        finally:
+            for feed in self._feeds:
+                feed.intake.sender.closed = True
+            if not self._started and self.draining.is_set():
+                task_status.started()  # a drain during start-up is no error for our starter
+
+    async def _stop_sources_on_drain(self, sources: trio.CancelScope) -> None:
+        await self.draining.wait()
+        with trio.move_on_after(FLUSH_SECONDS):
+            for feed in self._feeds:
+                await feed.intake.flush()
+                await feed.source.flush()
+        if self._started and not self._closed.is_set():
+            for feed in self._outside:
+                feed.scope.cancel()
+            await self._closed.wait()
+        sources.cancel()
+
+
+async def wait_until_all_are_idle(workers: Sequence[Worker], halfway: float) -> None:
+    """Return at a moment when no draining worker has anything that it could hand to another."""
+
+    def review() -> None:
+        busy = [worker for worker in workers if worker.is_busy()]
+        if not busy:
+            nursery.cancel_scope.cancel()
+        elif len(busy) == 1 and trio.current_time() >= halfway and not busy[0]._closed.is_set():
+            # All others are idle, so none can hand this one more work. Close its intake, or a
+            # channel that never runs dry would keep it busy until the deadline.
+            busy[0].close()
+
+    async def review_after_each(change: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            review()
+            await change()
+
+    async with trio.open_nursery() as nursery:
+        for worker in workers:
+            nursery.start_soon(review_after_each, worker.consumer.wait_for_change)
+            for channel in worker._channels:
+                nursery.start_soon(review_after_each, channel._ran_dry.park)
+        await trio.sleep_until(halfway)
+        review()

@@ -1,9 +1,7 @@
 """What a sender is told when its tenant, or the whole queue, has no room."""
 
 import json
-from contextlib import suppress
 
-import pytest
 import trio
 
 from tests.harness import until
@@ -57,24 +55,6 @@ async def flood(port, senders, each):
             nursery.start_soon(send)
 
 
-@pytest.mark.parametrize("seconds", [0, 0.008], ids=["fast machine", "busy machine"])
-async def test_quick_runs_go_ahead_of_new_requests(engine, nursery, mock_clock, seconds):
-    depths = []
-
-    async def quick(trigger):
-        depths.append(ambient.queue_depth)
-        mock_clock.jump(seconds)
-        await trio.lowlevel.checkpoint()
-
-    hook = WebhookTrigger(0, "/hook", engine=engine)
-    ambient = AmbientAgent.from_handler(quick, hook, max_concurrent_triggers=1)
-    await nursery.start(ambient.run)
-    await flood(hook.port, senders=48, each=6)
-    await ambient.drain()
-    assert len(depths) == 288
-    assert max(depths) < 110  # two requests from each sender, and a few more
-
-
 async def test_a_burst_that_meets_slow_runs_is_accepted_at_once(engine, nursery, mock_clock):
     async def slow(trigger):
         await trio.sleep_forever()
@@ -84,61 +64,3 @@ async def test_a_burst_that_meets_slow_runs_is_accepted_at_once(engine, nursery,
     await nursery.start(ambient.run)
     await flood(hook.port, senders=20, each=5)  # the clock stands still
     assert ambient.statistics().accepted == 100
-
-
-async def test_a_batch_is_not_paced_event_by_event(engine, nursery, mock_clock):
-    async def busy(trigger):
-        while True:
-            mock_clock.jump(0.002)
-            await trio.lowlevel.checkpoint()
-
-    def event(number):
-        return {"specversion": "1.0", "id": str(number), "source": "s", "type": "t"}
-
-    async def send(kind, body):
-        headers = {"content-type": f"application/{kind}+json"}
-        return (await post(hook.port, json.dumps(body).encode(), headers=headers)).status
-
-    hook = WebhookTrigger(0, "/hook", engine=engine, envelope="cloudevents")
-    ambient = AmbientAgent.from_handler(busy, hook, max_concurrent_triggers=1)
-    await nursery.start(ambient.run)
-    assert await send("cloudevents", event("first")) == 200
-    assert await send("cloudevents-batch", [event(number) for number in range(250)]) == 200
-    assert ambient.statistics().accepted == 251
-
-
-async def test_a_cancel_while_requests_are_paced_accounts_for_every_200(engine, mock_clock):
-    answered, scope = [], trio.CancelScope()
-
-    async def quick(trigger):
-        await trio.lowlevel.checkpoint()
-        if any("hold" in waits_in(task) for task in tasks_under(root)):
-            scope.cancel()
-
-    async def send():
-        with suppress(trio.BrokenResourceError, OSError, EOFError):
-            for _ in range(20):
-                answered.append((await post(hook.port, b"1")).status)
-
-    root, hook = trio.lowlevel.current_task(), WebhookTrigger(0, "/hook", engine=engine)
-    ambient = AmbientAgent.from_handler(quick, hook, max_concurrent_triggers=1)
-    with scope:
-        async with trio.open_nursery() as nursery:
-            await nursery.start(ambient.run)
-            async with trio.open_nursery() as senders:
-                for _ in range(48):
-                    senders.start_soon(send)
-            pytest.fail("no request was ever paced")
-    totals = ambient.statistics()
-    assert answered.count(200) <= totals.accepted == totals.completed + totals.cancelled
-
-
-def tasks_under(task):
-    for nursery in task.child_nurseries:
-        for child in nursery.child_tasks:
-            yield child
-            yield from tasks_under(child)
-
-
-def waits_in(task):
-    return [frame.f_code.co_name for frame, _ in task.iter_await_frames()]

@@ -10,13 +10,13 @@ from typing import Any
 import attrs
 import trio
 
+from ..._containment import run_contained
 from ..._nursery import leaves, open_plain_nursery, unwrap
 from ...errors import describe_error, without_stand_in
 from ...events import Event, FunctionCall
 from ...run.approval import schema_faults
 from ..agent import Context
 from ..approver import WEEK, check_timeout, inside_call
-from ..containment import run_contained
 from ..questions import on_asking
 from ..steering import Steering, steering_error
 from ..tracing import span

@@ -6,10 +6,10 @@ from itertools import chain, repeat
 
 import trio
 
+from ..._containment import run_contained
 from ..._nursery import open_plain_nursery
 from ...errors import Defer, Suspend
 from ..agent import Agent, Context
-from ..containment import run_contained
 from ..progress import StepProgress
 from ..steering import steering_error
 from .steps import by_name, finish, run_step

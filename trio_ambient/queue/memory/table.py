@@ -5,10 +5,9 @@ import itertools
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 
-from ...run.submission import SOURCE
 from ..approvals import ApprovalState
-from ..states import FINAL, FailedAttempt, RunState
-from ..table import HeapIndex, Index, LineName, Tenant, Totals, Window
+from ..states import FINAL, SUBMITTED, FailedAttempt, RunState
+from ..table import HeapIndex, Index, KeyQueueName, Tenant, Totals, Window
 
 MAX_FINISHED = 1000
 MAX_FINISHED_BYTES = 16 * 2**20
@@ -34,7 +33,7 @@ class MemoryTable:
         self._on_stopping, self._on_ended = stopping, ended
         self._numbers = itertools.count(1)
         self._tenants: dict[str, tuple[Tenant, HeapIndex[RunState]]] = {}
-        self._lines: dict[LineName, OrderedDict[RunState, None]] = {}
+        self._lines: dict[KeyQueueName, OrderedDict[RunState, None]] = {}
         self._windows: OrderedDict[str, Window] = OrderedDict()
         self._remembered: OrderedDict[tuple[str, str], str] = OrderedDict()
         self._max_remembered = max_remembered
@@ -70,23 +69,23 @@ class MemoryTable:
             if window.entries:
                 self._windows[scope] = window
 
-    def enter_line(self, line: LineName, run: RunState) -> None:
+    def append_to_key_queue(self, line: KeyQueueName, run: RunState) -> None:
         if line not in self._lines:
             self._lines[line] = OrderedDict()
         self._lines[line][run] = None
 
-    def leave_line(self, line: LineName, run: RunState) -> None:
+    def remove_from_key_queue(self, line: KeyQueueName, run: RunState) -> None:
         del self._lines[line][run]
         if not self._lines[line]:
             del self._lines[line]
 
-    def first_in(self, line: LineName) -> RunState | None:
+    def head_of_key_queue(self, line: KeyQueueName) -> RunState | None:
         return next(iter(self._lines.get(line, ())), None)
 
-    def last_in(self, line: LineName) -> RunState | None:
+    def tail_of_key_queue(self, line: KeyQueueName) -> RunState | None:
         return next(reversed(self._lines.get(line, ())), None)
 
-    def all_in(self, line: LineName) -> Sequence[RunState]:
+    def runs_in_key_queue(self, line: KeyQueueName) -> Sequence[RunState]:
         return list(self._lines.get(line, ()))
 
     def original_of(self, run: RunState) -> str | None:
@@ -163,5 +162,9 @@ class MemoryTable:
         self._remembered[identity] = run_id
         if len(self._remembered) > self._max_remembered:
             oldest, its_run = self._remembered.popitem(last=False)
-            if oldest[0] == SOURCE and (run := self.runs.get(its_run)) and run.state not in FINAL:
+            if (
+                oldest[0] == SUBMITTED
+                and (run := self.runs.get(its_run))
+                and run.state not in FINAL
+            ):
                 self._still_open[oldest] = its_run

@@ -14,7 +14,7 @@ import trio
 from ...errors import AmbientError, IntakeClosed
 from ...events import TriggerEvent
 from ...run.handle import RunHandle
-from ..delivery import Deliver, with_patience
+from ..delivery import Deliver, with_enqueue_timeout
 from .bodies import (
     INLINE_BYTES,
     UnknownCharset,
@@ -312,7 +312,7 @@ async def _deliver(endpoint: Endpoint, triggers: list[TriggerEvent]) -> list[Run
         raise Refusal("not_running")
     try:
         if len(triggers) == 1:
-            return [await with_patience(deliver, QUEUE_WAIT_SECONDS)(triggers[0])]
+            return [await with_enqueue_timeout(deliver, QUEUE_WAIT_SECONDS)(triggers[0])]
         with trio.fail_after(QUEUE_WAIT_SECONDS):
             return [await deliver(trigger) for trigger in triggers]
     except trio.TooSlowError:

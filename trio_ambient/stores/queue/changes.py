@@ -45,8 +45,8 @@ class Operation:
     apply: Callable[..., Any]
     arguments: tuple[Any, ...] = ()
     number: int | None = None  # the run that it changes
-    # A new run, and its trigger as JSON. The operation is passed a copy of the run.
-    offer: tuple[RunState, str] | None = None
+    # New runs, each with its trigger as JSON. The operation is passed a list of their copies.
+    offers: Sequence[tuple[RunState, str]] = ()
     starts: int = 0
 
 
@@ -60,14 +60,14 @@ class QueueProcedure:
     def __call__(self, tx: Transaction, operations: Sequence[Operation]) -> list[Any]:
         flow = self.flow or _NO_FLOW
         # Copies, because a procedure that is rolled back runs again.
-        offers = {id(op): (copy_of_new(op.offer[0]), op.offer[1]) for op in operations if op.offer}
+        offers = [[(copy_of_new(run), body) for run, body in op.offers] for op in operations]
         table = SqlTable(
             tx,
             self.queue.stored,
             flow,
             starts=sum(op.starts for op in operations),
             changing=[op.number for op in operations if op.number is not None],
-            offered=list(offers.values()),
+            offered=[offer for its in offers for offer in its],
         )
         had_work, timer = _kinds_of_work(table.totals), table.totals.next_timer
         change = QueueChange(tx, self.queue, table, Scheduler(table, flow), tx.now)
@@ -77,7 +77,8 @@ class QueueProcedure:
         results: list[Any] = [None] * len(operations)
         # Claims go last, so that they can start what the others have made ready.
         for index, op in sorted(enumerate(operations), key=lambda each: each[1].starts > 0):
-            arguments = (offers[id(op)][0], *op.arguments) if op.offer else op.arguments
+            new = [run for run, _ in offers[index]]
+            arguments = (new, *op.arguments) if new else op.arguments
             try:
                 results[index] = op.apply(change, *arguments)
             except AmbientError as refusal:

@@ -1,10 +1,11 @@
 """Sends operations to a queue, from Trio's thread."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import trio
 
-from ...errors import IntakeClosed
+from ...errors import AmbientError, IntakeClosed
 from ...queue.admission import PendingLimits
 from ...queue.flow import Flow
 from ...queue.interface import Due, Sender, too_many_bytes
@@ -15,6 +16,7 @@ from .changes import Operation, QueueProcedure
 from .rows import QueueName, body_of
 
 _FULL_RETRY_SECONDS = 0.1
+_MAX_BYTES_AT_ONCE = 8 * 2**20
 _MAX_BYTES_OF_SENDERS = 128 * 2**20
 
 
@@ -47,25 +49,26 @@ class QueueClient:
         self._waiting_for_room.unpark_all()
 
     async def put(
-        self, run: RunState, sender: Sender, limits: PendingLimits, due: Due
-    ) -> operations.Accepted:
-        """Waits for room, and through an outage."""
+        self, runs: Sequence[RunState], sender: Sender, limits: PendingLimits, due: Due
+    ) -> list[operations.Accepted]:
+        """``Inlet.put``. It waits for room, and through an outage."""
         # A sender holds its payload while it waits, so a thousand of them could exhaust memory.
         if sender.can_refuse and self._bytes_of_senders > min(limits.bytes, _MAX_BYTES_OF_SENDERS):
             raise too_many_bytes()
-        body, classified = body_of(run.triggers[0]), self.procedure.flow is not None
+        offers, classified = _offers_of(runs), self.procedure.flow is not None
+        held, size = sum(run.bytes for run, _ in offers), sum(len(body) for _, body in offers)
         put = Operation(
             operations.put,
             (limits.for_own_runs() if sender.is_own_run else limits, due, classified),
             None,
-            (run, body),
+            offers,
         )
-        self._bytes_of_senders += run.bytes
+        self._bytes_of_senders += held
         try:
             while not sender.closed:
                 seen = self._times_room_was_made
-                answer = await self.database.result_of(self.send(put, len(body)))
-                if isinstance(answer, operations.Accepted):
+                answer = await self.database.result_of(self.send(put, size))
+                if isinstance(answer, list):
                     return answer
                 sender.raise_unless_it_may_wait(answer)
                 if seen == self._times_room_was_made:
@@ -73,5 +76,20 @@ class QueueClient:
                     with trio.move_on_after(_FULL_RETRY_SECONDS):
                         await self._waiting_for_room.park()
         finally:
-            self._bytes_of_senders -= run.bytes
+            self._bytes_of_senders -= held
         raise IntakeClosed
+
+
+def _offers_of(runs: Sequence[RunState]) -> list[tuple[RunState, str]]:
+    """The first runs, as JSON. One that cannot be stored raises only when it has come first."""
+    offers, size = [], 0
+    for run in runs:
+        try:
+            offers.append((run, body := body_of(run.triggers[0])))
+        except AmbientError:
+            if not offers:
+                raise
+            break
+        if (size := size + len(body)) > _MAX_BYTES_AT_ONCE:
+            break
+    return offers

@@ -1,4 +1,4 @@
-"""Keeps a worker's leases alive, and stops any run whose lease may have gone."""
+"""A worker's leases: keeping them, and what follows when they run out."""
 
 import itertools
 import logging
@@ -8,9 +8,9 @@ import time
 import attrs
 import trio
 
+from ...queue.interface import Attempt
 from ...queue.states import DEAD, LEASE_LOST
 from ...queue.statistics import describe
-from ...worker.job import Job
 from . import operations
 from .changes import Operation
 from .client import QueueClient
@@ -22,8 +22,8 @@ _TRUSTED_FRACTION = 0.8
 
 
 @attrs.define(eq=False)
-class Claim(Job):
-    """A job held under a lease. A write in its name counts only while its row has that lease."""
+class Claim(Attempt):
+    """An attempt held under a lease. A write in its name needs its row to have that lease."""
 
     # When the lease was last renewed, on the monotonic clock. It is read before the database starts
     # counting, so we always see the lease end first.
@@ -83,3 +83,59 @@ class Leases:
         if claim in self.held and claim.stopped is None:
             logger.warning("the lease on %s was lost: cancelling its run", describe(claim.run))
             claim.stop(LEASE_LOST)
+
+
+ISOLATION_SECONDS = 60.0
+"""The longest wait for other runs to end, and then the longest that others are held back.
+
+Without a limit, a run that waits for another's result would wait for ever.
+"""
+
+
+class Isolation:
+    """After two crashes of a worker, retries a run alone, to find out whether it causes them.
+
+    All the queues of one open store share it.
+    """
+
+    def __init__(self) -> None:
+        self._busy = 0  # runs and claims under way
+        self._owner: object = None
+        self._until = -math.inf
+        self._waiting = trio.lowlevel.ParkingLot()
+
+    def is_reserved_for(self, owner: object) -> bool:
+        return self._owner is owner and trio.current_time() < self._until
+
+    @property
+    def is_reserved(self) -> bool:
+        return self._owner is not None and trio.current_time() < self._until
+
+    def count(self, change: int) -> None:
+        self._busy += change
+        if not self._busy and self._waiting:
+            self._waiting.unpark_all()
+
+    async def wait_until_free(self) -> None:
+        while self.is_reserved:
+            with trio.move_on_at(self._until):
+                await self._waiting.park()
+
+    async def reserve(self, owner: object) -> None:
+        """Stop all claims, and wait for the runs under way. The owner must then claim at once."""
+        await self.wait_until_free()
+        self.hand_to(owner, ISOLATION_SECONDS + 1)
+        try:
+            with trio.move_on_after(ISOLATION_SECONDS):
+                while self._busy:
+                    await self._waiting.park()
+        finally:
+            self.hand_to(owner, 1)
+
+    def hand_to(self, owner: object, seconds: float = ISOLATION_SECONDS) -> None:
+        self._owner, self._until = owner, trio.current_time() + seconds
+        self._waiting.unpark_all()
+
+    def release(self, owner: object) -> None:
+        if self._owner is owner:
+            self.hand_to(None)

@@ -8,7 +8,7 @@ from ...queue.admission import PendingLimits, Refusal
 from ...queue.approvals import ApprovalState, Decision, approval_not_found, attempt_has_ended
 from ...queue.interface import NOW, Due
 from ...queue.records import not_found
-from ...queue.states import FINAL, INCOMING, ON_REQUEST, Ending, Outcome, RunState, after_death
+from ...queue.states import FINAL, INCOMING, ON_REQUEST, Ending, Outcome, RunState, after_crash
 from ...usage import Usage
 from .changes import QueueChange
 from .deaths import RUNNING_ROWS, is_to_blame
@@ -38,16 +38,21 @@ class Claimed(NamedTuple):
 
 
 def put(
-    change: QueueChange, run: RunState, limits: PendingLimits, due: Due, classified: bool
-) -> Accepted | Refusal:
+    change: QueueChange, runs: list[RunState], limits: PendingLimits, due: Due, classified: bool
+) -> list[Accepted] | Refusal:
+    """Accept as many of the first runs as fit, or say why none does."""
     scheduler, now = change.scheduler, change.now
-    if due is not NOW:
-        not_before = now + (due.delay or 0) if due.at is None else due.at.timestamp()
-        run.not_before = not_before if not_before > now else None
-    if (refusal := scheduler.refusal(run, limits, now)) is not None:
-        return refusal
-    original = (scheduler.accept if classified else scheduler.accept_unclassified)(run, now)
-    return Accepted(original or (run.joined or run).id, original is not None)
+    accept = scheduler.accept if classified else scheduler.accept_unclassified
+    accepted: list[Accepted] = []
+    for run in runs:
+        if due is not NOW:
+            not_before = now + (due.delay or 0) if due.at is None else due.at.timestamp()
+            run.not_before = not_before if not_before > now else None
+        if (refusal := scheduler.refusal(run, limits, now)) is not None:
+            return accepted or refusal
+        original = accept(run, now)
+        accepted.append(Accepted(original or (run.joined or run).id, original is not None))
+    return accepted
 
 
 def classify(change: QueueChange, numbers: list[int], labelled: list[RunState | None]) -> None:
@@ -185,5 +190,5 @@ def _take_back(change: QueueChange, run: RunState, terms: LeaseTerms) -> None:
     # A random delay, so that a run that kills its worker is not beside the same runs next time.
     delay = random.uniform(0, terms.lease_seconds / 10)
     to_blame = is_to_blame(change, run)
-    ending = after_death(run, to_blame=to_blame, max_attempts=terms.max_attempts, delay=delay)
+    ending = after_crash(run, to_blame=to_blame, max_attempts=terms.max_attempts, delay=delay)
     change.scheduler.finish_attempt(run, ending, change.now)

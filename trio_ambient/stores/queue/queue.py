@@ -1,57 +1,73 @@
-"""``store.queue(name)``."""
+"""A store's queue, as senders, handles and the console see it."""
 
 import math
-from contextlib import nullcontext
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
 import trio
 
+from ...errors import AmbientError
+from ...events import Event, wire
 from ...queue.admission import PendingLimits
-from ...queue.classifier import Classifier
-from ...queue.interface import Due, Sender
-from ...queue.records import QueueStatistics, Spending, Throughput, check_period
-from ...queue.states import RunState
-from ...queue.statistics import Counters
-from ...run.handle import QueueDirectory, RunHandle
-from ...run.retry import Retry
-from ...run.run import running_host, submission_to
+from ...queue.approvals import Decision, FoundApproval, approval_not_found
+from ...queue.interface import NOW, Consumer, ConsumerTerms, Due, Queue, RunRef, Sender
+from ...queue.records import (
+    QueueStatistics,
+    RunPage,
+    RunRecord,
+    Search,
+    Spending,
+    Throughput,
+    check_period,
+    not_found,
+)
+from ...queue.states import FINAL, RunState
+from ...run.handle import RunHandle
+from ...run.intake import checked_due, put_all
+from ...run.run import put_unclassified, run_to_submit
 from ...sources.cron import Schedules
+from .. import session_rows, text
+from ..database import PATIENCE_SECONDS, Database, DatabaseRequest
+from ..drivers.driver import Transaction
 from ..schedules import StoreSchedules
-from . import inspection, records
-from .backlog import StoreBacklog
+from . import approvals, inspection, operations, records
+from .changes import Operation
 from .client import QueueClient
-from .directory import StoreDirectory
-from .isolation import Isolation
-from .operations import LeaseTerms
+from .consumer import StoreConsumer
+from .rows import QueueName
+
+if TYPE_CHECKING:
+    from ..store import Store
+
+T = TypeVar("T")
 
 MAX_BACKLOG_BYTES = 8 * 2**30
+ALL_QUEUES = ""
+"""No queue has this name. A search of it, or for its approvals, covers the whole store."""
 
-# Without a Retry a failure is final, but a death is not: the run may never have started.
-_DEATHS_WITHOUT_RETRY = 5
-
-
-@attrs.frozen(eq=False)
-class SharedByQueues:
-    """What all the queues of one open store have in common."""
-
-    directory: StoreDirectory
-    retention: float
-    worker: str
-    isolation: Isolation = attrs.Factory(Isolation)
+# Without a Retry a failure is final, but a crash is not: the run may never have started.
+_CRASHES_WITHOUT_RETRY = 5
 
 
 @attrs.frozen
-class StoreQueue:
-    """One queue of a store. Any number of processes may submit to it and work on it."""
+class StoreQueue(Queue):
+    """One queue of a store. Any number of processes may submit to it and work on it.
 
-    _store: Any = attrs.field(repr=False)
-    _shared: SharedByQueues = attrs.field(repr=False)
+    A run's id, or an approval's, is also found if it is of another queue of the same store.
+    """
+
+    durable = True
+
+    _opened: Callable[[], AbstractAsyncContextManager["Store"]] = attrs.field(repr=False)
     name: str
-    _max_backlog: int = attrs.field(validator=attrs.validators.ge(1))
-    _lease: float = attrs.field(validator=attrs.validators.gt(0))
+    _max_backlog: int = attrs.field(default=100_000, validator=attrs.validators.ge(1))
+    _lease: float = attrs.field(default=10.0, validator=attrs.validators.gt(0))
+    _max_pending: float = math.inf
+    _max_pending_bytes: int = MAX_BACKLOG_BYTES
 
     async def submit(
         self,
@@ -67,70 +83,195 @@ class StoreQueue:
         It meets the workers' filter, keys and flow control when one of them sees it. If cancelled,
         it may have been queued: pass an ``id`` to make a repeat harmless.
         """
-        run, due = submission_to(self.name, payload, id, delay, at, priority)
-        return RunHandle(
-            await self._put(run, due, self._limits(None, None)), self._shared.directory
-        )
+        handles = await self.submit_many([payload], ids=[id], delay=delay, at=at, priority=priority)
+        return handles[0]
 
-    async def statistics(self) -> QueueStatistics:
-        """The durable totals, of all processes. Cancelling changes nothing."""
-        client = self._client
-        return await client.database.read(partial(records.statistics, queue=client.queue.stored))
+    async def submit_many(
+        self,
+        payloads: Iterable[Any],
+        *,
+        ids: Iterable[str | None] | None = None,
+        delay: float | None = None,
+        at: datetime | None = None,
+        priority: float | None = None,
+    ) -> list[RunHandle]:
+        """``submit`` each payload, in order, with many to a commit.
 
-    async def throughput(self, seconds: float = 900.0) -> Throughput:
-        """The runs that finished in the last ``seconds``. Cancelling changes nothing.
-
-        Only the latest 5,000 are counted: on a busier queue, the period is as short as theirs.
+        If this is cancelled or raises, the first payloads may have been queued: pass ``ids``, one
+        for each payload, to make a repeat harmless.
         """
-        check_period(seconds)
-        queue = self._client.queue.stored
-        return await self._client.database.read(lambda t: inspection.throughput(t, queue, seconds))
-
-    async def spending(self) -> Spending:
-        """What counts against the workers' ``Budget`` now. Cancelling changes nothing."""
-        client = self._client
-        return await client.database.read(partial(inspection.spending, queue=client.queue.stored))
+        put_some, make_run = (
+            partial(put_unclassified, self),
+            partial(run_to_submit, self.name, priority),
+        )
+        return await put_all(put_some, payloads, ids, checked_due(delay, at), make_run)
 
     @property
     def schedules(self) -> Schedules:
         """This queue's schedules. Any ambient agent that runs on it delivers their ticks."""
-        return Schedules(StoreSchedules(lambda: nullcontext(self._client.database), self.name))
+        return Schedules(self._schedule_table())
+
+    async def put(
+        self, runs: Sequence[RunState], sender: Sender, due: Due = NOW
+    ) -> Sequence[RunRef]:
+        async with self._opened() as store:
+            accepted = await store._client(self.name).put(runs, sender, self._limits, due)
+        return [each.run_id for each in accepted]
+
+    async def get_run(self, run: RunRef) -> RunRecord:
+        async with self._database() as database:
+            return await _read_run(database, run)
+
+    async def wait_for_end(self, run: RunRef) -> RunRecord:
+        run_id = str(run)
+        async with self._opened() as store:
+            database, notices = store._database, store._database.notices
+            while True:
+                with notices.awaiting(run_id) as may_have_ended:
+                    found = await _locate(database, run_id, math.inf)
+                    if found.state in FINAL:
+                        record = await _read_run(database, found.number, math.inf)
+                        if record.status in FINAL:
+                            return record
+                    elif found.id != run_id:
+                        run_id = found.id  # it has joined a batch
+                    elif await _will_hear_of_end(store, found):
+                        await may_have_ended.wait()
+                if crowd := notices.runs_awaited // 100:
+                    # On SQLite, any other process's commit wakes all who wait. Bound that cost.
+                    await trio.sleep(0 if database.driver.broadcasts else min(0.02 * crowd, 1))
+
+    async def cancel(self, run: RunRef) -> bool:
+        while (was_open := await self._change(run, operations.cancel)) is None:
+            pass  # it has just joined a batch, which is what must be cancelled
+        return bool(was_open)
+
+    async def retry(self, run: RunRef) -> int:
+        return int(await self._change(run, operations.retry))
+
+    async def discard(self, run: RunRef) -> None:
+        await self._change(run, operations.discard)
+
+    async def search(self, search: Search) -> RunPage:
+        undecoded, older = await self._read(inspection.find, self.name or None, search)
+        return RunPage(await undecoded.records(), older)
+
+    async def events_of(self, run: RunRecord) -> list[Event]:
+        return await text.decode_all(wire.loads, await self._read(session_rows.events_of, run.id))
+
+    async def statistics(self) -> QueueStatistics:
+        return await self._read(records.statistics, text.name(self.name))
+
+    async def throughput(self, seconds: float = 900.0) -> Throughput:
+        check_period(seconds)
+        return await self._read(inspection.throughput, text.name(self.name), seconds)
+
+    async def spending(self) -> Spending:
+        return await self._read(inspection.spending, text.name(self.name))
+
+    async def find_approvals(self, limit: int, run_id: str | None) -> list[FoundApproval]:
+        def read(tx: Transaction) -> list[FoundApproval]:
+            if run_id is None:
+                found = approvals.oldest_open(
+                    tx, records.stored_queues(tx, self.name or None), limit
+                )
+            elif run := records.locate(tx, [run_id])[0]:
+                found = approvals.of_run(tx, run.number)[:limit]
+            else:
+                raise not_found(run_id)
+            return [FoundApproval(state, text.readable(queue), tx.now) for state, queue, _ in found]
+
+        return await self._read(read)
+
+    async def find_approval(self, approval_id: str) -> FoundApproval:
+        def read(tx: Transaction) -> FoundApproval:
+            if (found := approvals.find(tx, approval_id)) is None:
+                raise approval_not_found(approval_id)
+            return FoundApproval(found[0], text.readable(found[1]), tx.now)
+
+        return await self._read(read)
+
+    async def decide(self, approval_id: str, decision: Decision) -> FoundApproval:
+        async with self._opened():
+            found = await self.find_approval(approval_id)
+            decide = (operations.decide, approval_id, decision)
+            state, now = await self._change(found.state.run_id, *decide)
+        return FoundApproval(state, found.queue, now)
+
+    @asynccontextmanager
+    async def consume(self, terms: ConsumerTerms) -> AsyncIterator[Consumer]:
+        async with self._opened() as store:
+            max_attempts = terms.max_attempts or _CRASHES_WITHOUT_RETRY
+            consumer = StoreConsumer(
+                QueueClient(store._database, QueueName(self.name), terms.classifier.flow),
+                terms,
+                operations.LeaseTerms(store._worker, self._lease, max_attempts),
+                self._limits,
+                store._isolation,
+                store._retention,
+            )
+            async with consumer.serving():
+                yield consumer
 
     @property
-    def _client(self) -> QueueClient:
-        return self._shared.directory.client(self.name)
+    def _limits(self) -> PendingLimits:
+        return PendingLimits(self._max_pending, self._max_pending_bytes, self._max_backlog)
 
-    def _limits(self, max_pending: int | None, max_bytes: int | None) -> PendingLimits:
-        return PendingLimits(
-            max_pending or math.inf, max_bytes or MAX_BACKLOG_BYTES, self._max_backlog
+    def _bounded(self, runs: int | None, size: int | None) -> "StoreQueue":
+        """This queue, with an ambient agent's ``max_pending`` and ``max_pending_bytes``."""
+        return attrs.evolve(
+            self, max_pending=runs or math.inf, max_pending_bytes=size or MAX_BACKLOG_BYTES
         )
 
-    async def _put(self, run: RunState, due: Due, limits: PendingLimits) -> str:
-        await trio.lowlevel.checkpoint_if_cancelled()
-        host = running_host()
-        sender = Sender(is_own_run=host is not None and host.queue == self.name)
-        return (await self._client.put(run, sender, limits, due)).run_id
+    def _schedule_table(self) -> StoreSchedules:
+        return StoreSchedules(self._database, self.name)
 
-    def _backlog(
-        self,
-        classifier: Classifier,
-        counters: Counters,
-        limits: PendingLimits,
-        retry: Retry | None,
-        directory: QueueDirectory,
-        intake_only: bool,
-    ) -> StoreBacklog:
-        shared, bare = self._shared, self._client
-        terms = LeaseTerms(
-            shared.worker, self._lease, retry.attempts if retry else _DEATHS_WITHOUT_RETRY
-        )
-        return StoreBacklog(
-            QueueClient(bare.database, bare.queue, classifier.flow),
-            directory,
-            shared.isolation,
-            classifier,
-            counters,
-            limits,
-            None if intake_only else terms,
-            shared.retention,
-        )
+    @asynccontextmanager
+    async def _database(self) -> AsyncIterator[Database]:
+        async with self._opened() as store:
+            yield store._database
+
+    async def _read(self, fn: Callable[..., T], *arguments: object) -> T:
+        async with self._database() as database:
+            return await database.read(lambda tx: fn(tx, *arguments))
+
+    async def _change(self, run: RunRef, operation: Callable[..., Any], *arguments: object) -> Any:
+        """Apply ``operation(change, number, *arguments)`` under the lock of the run's queue."""
+        async with self._opened() as store:
+            found = await _locate(store._database, run)
+            change = Operation(operation, (found.number, *arguments), found.number)
+            return await store._client(text.readable(found.queue)).ask(change)
+
+
+async def _read_run(
+    database: Database, run: RunRef, patience: float = PATIENCE_SECONDS
+) -> RunRecord:
+    for _ in range(2):  # it may join a batch between two of the read's statements
+        request = DatabaseRequest(records.read_each, run, writes=False)
+        undecoded: records.UndecodedRuns | None = await database.ask(request, patience)
+        if undecoded is not None:
+            return (await undecoded.records())[0]
+    raise _not_found(run)
+
+
+async def _locate(
+    database: Database, run: RunRef, patience: float = PATIENCE_SECONDS
+) -> records.Located:
+    request = DatabaseRequest(records.locate, run, writes=False)
+    found: records.Located | None = await database.ask(request, patience)
+    if found is None:
+        raise _not_found(run)
+    return found
+
+
+async def _will_hear_of_end(store: "Store", found: records.Located) -> bool:
+    if not store._database.driver.broadcasts:
+        return True
+    announce = Operation(operations.announce_end, (found.number,), found.number)
+    return bool(await store._client(text.readable(found.queue)).ask(announce, math.inf))
+
+
+def _not_found(run: RunRef) -> AmbientError:
+    if isinstance(run, int):
+        return AmbientError("store.no_such_run", f"there is no run {run}")
+    return not_found(run)

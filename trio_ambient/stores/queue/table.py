@@ -13,8 +13,8 @@ from functools import partial
 from ...queue.approvals import ApprovalState
 from ...queue.flow import Flow
 from ...queue.states import HAS_TIMER, RESUMED, FailedAttempt, RunState
-from ...queue.table import Index, LineName, Tenant, Window, scope_of
-from ...queue.transitions import lines_of
+from ...queue.table import Index, KeyQueueName, Tenant, Window, scope_of
+from ...queue.transitions import key_queues_of
 from ..drivers.driver import Row, Transaction
 from ..text import name
 from . import rows
@@ -96,7 +96,7 @@ class SqlTable:
         self._new: list[RunState] = []
         self._failures: list[tuple[RunState, FailedAttempt]] = []
         self._ready: dict[str, PagedIndex[RunState]] = {}
-        self._lines: dict[tuple[LineName, int], PagedIndex[RunState]] = {}
+        self._lines: dict[tuple[KeyQueueName, int], PagedIndex[RunState]] = {}
         self._directions = (1, -1) if flow.compares_triggers else (1,)
         has_timers = any(totals.counts[state] for state in HAS_TIMER)
         read_ready = partial(self._read_ready, None) if totals.ready_without_tenant else None
@@ -176,21 +176,21 @@ class SqlTable:
     def window(self, scope: str) -> Window:
         return self._windows.get(scope)
 
-    def enter_line(self, line: LineName, run: RunState) -> None:
+    def append_to_key_queue(self, line: KeyQueueName, run: RunState) -> None:
         for direction in self._directions:
             self._line(line, direction).add(run, direction * (run.position or 0), 0)
 
-    def leave_line(self, line: LineName, run: RunState) -> None:
+    def remove_from_key_queue(self, line: KeyQueueName, run: RunState) -> None:
         for direction in self._directions:
             self._line(line, direction).discard(run)
 
-    def first_in(self, line: LineName) -> RunState | None:
+    def head_of_key_queue(self, line: KeyQueueName) -> RunState | None:
         return self._line(line, 1).first()
 
-    def last_in(self, line: LineName) -> RunState | None:
+    def tail_of_key_queue(self, line: KeyQueueName) -> RunState | None:
         return self._line(line, -1).first()
 
-    def all_in(self, line: LineName) -> Sequence[RunState]:
+    def runs_in_key_queue(self, line: KeyQueueName) -> Sequence[RunState]:
         return self._line(line, 1).all()
 
     def original_of(self, run: RunState) -> str | None:
@@ -233,13 +233,13 @@ class SqlTable:
         self._loaded[run.number] = (run, rows.snapshot_of(run))
         return run
 
-    def _line(self, line: LineName, direction: int) -> PagedIndex[RunState]:
+    def _line(self, line: KeyQueueName, direction: int) -> PagedIndex[RunState]:
         if (index := self._lines.get((line, direction))) is None:
             index = PagedIndex(partial(self._read_line, line, direction))
             self._lines[line, direction] = index
         return index
 
-    def _read_line(self, line: LineName, direction: int, after: SortKey, limit: int) -> Entries:
+    def _read_line(self, line: KeyQueueName, direction: int, after: SortKey, limit: int) -> Entries:
         place = (self._queue, name(line[1]), direction * int(after[0]), limit)
         found = self._tx.all(_LINE[line[0], direction], *place)
         return [(direction * row[POSITION], 0, self._adopt(row)) for row in found]
@@ -248,7 +248,7 @@ class SqlTable:
         pages: dict[str, dict[str, Entries]] = {}
         for run in runs:
             for kind, text in (
-                lines_of(run) if run.key is not None or run.session is not None else ()
+                key_queues_of(run) if run.key is not None or run.session is not None else ()
             ):
                 if self._line((kind, text), direction).is_unread:
                     pages.setdefault(kind, {})[text] = []

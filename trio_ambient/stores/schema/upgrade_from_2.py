@@ -17,3 +17,8 @@ DROP TABLE IF EXISTS ambient_starts
 
 def upgrade(tx: Transaction) -> None:
     tx.script(_DROP_ON_POSTGRES if tx.is_postgres else _DROP_ON_SQLITE)
+    # A field in the details of a run has a new name. Inside a text, the quotes would be escaped.
+    tx.run(
+        "UPDATE ambient_runs SET details = replace(details, ?, ?) WHERE details LIKE ?",
+        *('"excused":', '"attempts_lost_to_crashes":', '%"excused":%'),
+    )

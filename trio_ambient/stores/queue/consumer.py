@@ -1,11 +1,11 @@
-"""A ``Backlog`` in a database: at least once."""
+"""A store's queue, as one worker sees it. A trigger runs at least once."""
 
 import itertools
 import logging
 import math
 import operator
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -14,10 +14,9 @@ import trio
 from ..._nursery import open_plain_nursery
 from ...errors import AmbientError
 from ...queue.admission import PendingLimits
-from ...queue.approvals import ApprovalState
-from ...queue.classifier import Classifier
+from ...queue.approvals import ApprovalState, FoundApproval
 from ...queue.flow import Flow, WhenBusy
-from ...queue.interface import NOW, Due, Sender
+from ...queue.interface import NOW, Attempt, Commit, Consumer, ConsumerTerms, Due, RunRef, Sender
 from ...queue.ordering import next_change, startable
 from ...queue.scheduler import Scheduler, is_suspect
 from ...queue.states import (
@@ -32,21 +31,16 @@ from ...queue.states import (
     Outcome,
     RunState,
 )
-from ...queue.statistics import Counters
 from ...queue.table import Totals
-from ...run.approval import Approval, as_approval
-from ...run.handle import QueueDirectory, RunHandle
-from ...sources.delivery import Commit
+from ...queue.transitions import key_queues_of
 from ...usage import Usage
-from ...worker.job import Job
 from ..database import DatabaseRequest, QueueNotice
 from ..drivers.driver import Transaction
 from ..retention import prune_forever
 from . import operations
 from .changes import Operation
 from .client import QueueClient
-from .isolation import Isolation
-from .leases import Claim, Leases
+from .leases import Claim, Isolation, Leases
 from .rows import decode_triggers, error_in
 from .table import SqlTable
 from .watcher import QueueWatcher
@@ -59,32 +53,28 @@ _REFUSED_SECONDS = 1.0
 _COUNTED_AS = {Outcome.COMPLETED: COMPLETED, Outcome.FAILED: DEAD, Outcome.CANCELLED: CANCELLED}
 
 
-class StoreBacklog:
-    durable = True
-
+class StoreConsumer(Consumer):
     def __init__(
         self,
         client: QueueClient,
-        directory: QueueDirectory,
-        isolation: Isolation,
-        classifier: Classifier,
-        counters: Counters,
+        terms: ConsumerTerms,
+        lease_terms: operations.LeaseTerms,
         limits: PendingLimits,
-        terms: operations.LeaseTerms | None,
+        isolation: Isolation,
         retention: float,
     ) -> None:
-        """With no ``terms`` it only takes triggers in."""
+        classifier, counters = terms.classifier, terms.counters
         self._client = client
-        self._directory = directory
         self._isolation = isolation
         self._flow: Flow = classifier.flow
         self._counters = counters
         self._limits = limits
         self._retention = retention
         self._dispatcher = trio.lowlevel.ParkingLot()
+        self._settled = trio.lowlevel.ParkingLot()
         self._watcher = QueueWatcher(client, classifier, self._dispatcher.unpark_all)
-        self._is_worker = terms is not None
-        self._terms = terms or operations.LeaseTerms("", 0, 0)
+        self._is_worker = not terms.intake_only
+        self._terms = lease_terms
         interval = 0.2 if self._flow.when_busy is WhenBusy.REPLACE else 1.0
         self._leases = Leases(client, self._terms, min(interval, self._terms.lease_seconds / 5))
         # Runs that were deferred or suspended in this process. Its statistics count them pending.
@@ -95,6 +85,11 @@ class StoreBacklog:
     @property
     def depth(self) -> int:
         return sum(self._watcher.totals.counts[state] for state in OPEN if state != RUNNING)
+
+    @property
+    def room(self) -> int:
+        most = min(self._limits.runs, self._limits.open_runs - self._watcher.totals.counts[RUNNING])
+        return int(most) - self._watcher.totals.backlog
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
@@ -116,21 +111,25 @@ class StoreBacklog:
                 if not last.done.is_set():
                     logger.warning("some runs' endings are not stored yet: they may run again")
 
-    async def pace(self, run: RunState) -> None:
-        """Not needed: a request already waits for its commit."""
+    def put_nowait(self, run: RunState, sender: Sender, due: Due = NOW) -> None:
+        """Every run waits for its commit."""
 
     async def put(
-        self, run: RunState, sender: Sender, commit: Commit | None = None, due: Due = NOW
-    ) -> RunHandle:
+        self, runs: Sequence[RunState], sender: Sender, due: Due = NOW
+    ) -> Sequence[RunRef]:
         with sender.waiting():
-            if self._watcher.is_behind and (run.key is not None or run.session is not None):
+            if self._watcher.is_behind and any(map(key_queues_of, runs)):
                 await self._watcher.let_incoming_go_first()
-            run_id, is_duplicate = await self._client.put(run, sender, self._limits, due)
-        if is_duplicate:
-            self._counters.count_duplicate(run)
-        if commit is not None:
-            await commit()
-        return RunHandle(run_id, self._directory)
+            accepted = await self._client.put(runs, sender, self._limits, due)
+        for run, each in zip(runs, accepted, strict=False):
+            if each.is_duplicate:
+                self._counters.count_duplicate(run)
+        return [each.run_id for each in accepted]
+
+    async def put_and_commit(self, run: RunState, sender: Sender, commit: Commit) -> RunRef:
+        [accepted] = await self.put([run], sender)
+        await commit()
+        return accepted
 
     async def wait_for_work(self) -> int:
         # On a full disk the queue shows work but every claim fails. Pause, so as not to spin.
@@ -177,47 +176,51 @@ class StoreBacklog:
     def claim_nowait(self) -> None:
         return None
 
-    def settle(self, job: Job, ending: Ending) -> None:
-        assert isinstance(job, Claim)
-        run = job.run
+    def settle(self, attempt: Attempt, ending: Ending) -> None:
+        assert isinstance(attempt, Claim)
+        run = attempt.run
         if ending.outcome is Outcome.COMPLETED:
             # A task that the run started may outlive it. Its writes must not need this lease.
-            job.database = None
-        self._leases.held.remove(job)
+            attempt.database = None
+        self._leases.held.remove(attempt)
+        self._settled.unpark_all()
         self._isolation.count(-1)
-        self._isolation.release(job)
+        self._isolation.release(attempt)
         self._counters.running -= run.size
         if (state := _COUNTED_AS.get(ending.outcome)) is not None:
-            self._counters.count_end(run, state, job.stopped)
+            self._counters.count_end(run, state, attempt.stopped)
         else:
             self._deferred[run.number] = RunState(run.id, size=run.size)
-        lapsed = job.stopped == LEASE_LOST and ending.outcome is not Outcome.COMPLETED
+        lapsed = attempt.stopped == LEASE_LOST and ending.outcome is not Outcome.COMPLETED
         arguments = (run.number, run.lease, self._terms if lapsed else ending)
         settle = Operation(operations.settle, arguments, run.number)
         self._last_settlement = self._client.send(settle, len(ending.result or ""))
 
-    def spend(self, job: Job, usage: Usage) -> None:
-        self._client.send(Operation(operations.spend, (job.run.number, usage), job.run.number))
-
-    async def wait_for_budget(self, job: Job) -> float:
-        return await self._client.database.read(partial(self._wait_for_budget, job.run.tenant))
-
-    async def request_approval(
-        self, job: Job, asked: ApprovalState
-    ) -> tuple[Approval, ApprovalState, float]:
-        number = job.run.number
-        request = Operation(operations.request_approval, (number, job.run.lease, asked), number)
-        state, now = await self._client.ask(request)
-        return as_approval(state, self._client.queue.text, self._directory, now), state, now
-
-    async def withdraw_approval(self, job: Job, place: str) -> None:
-        number = job.run.number
-        await self._client.ask(
-            Operation(operations.withdraw_approval, (number, job.run.lease, place), number)
+    def spend(self, attempt: Attempt, usage: Usage) -> None:
+        self._client.send(
+            Operation(operations.spend, (attempt.run.number, usage), attempt.run.number)
         )
 
-    def has_work_in_hand(self) -> bool:
+    async def wait_for_budget(self, attempt: Attempt) -> float:
+        return await self._client.database.read(partial(self._wait_for_budget, attempt.run.tenant))
+
+    async def request_approval(self, attempt: Attempt, asked: ApprovalState) -> FoundApproval:
+        number = attempt.run.number
+        request = Operation(operations.request_approval, (number, attempt.run.lease, asked), number)
+        state, now = await self._client.ask(request)
+        return FoundApproval(state, self._client.queue.text, now)
+
+    async def withdraw_approval(self, attempt: Attempt, place: str) -> None:
+        number = attempt.run.number
+        await self._client.ask(
+            Operation(operations.withdraw_approval, (number, attempt.run.lease, place), number)
+        )
+
+    def is_busy(self) -> bool:
         return bool(self._leases.held)
+
+    async def wait_for_change(self) -> None:
+        await self._settled.park()
 
     def drain(self, deadline: float) -> None:
         self._client.wake_senders()
@@ -242,7 +245,14 @@ class StoreBacklog:
         self._suspect_is_next = claimed.suspect_is_next
         database = self._client.database
         return [
-            Claim(run, run.attempts, error=error_in(run), renewed=claimed.began, database=database)
+            Claim(
+                run,
+                run.attempts,
+                self,
+                error=error_in(run),
+                renewed=claimed.began,
+                database=database,
+            )
             for run in claimed.runs
         ]
 

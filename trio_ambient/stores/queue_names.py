@@ -9,7 +9,7 @@ import attrs
 import trio
 
 from ..errors import AmbientError
-from ..stores import Store
+from .store import Store
 
 logger = logging.getLogger("trio_ambient.runtime")
 
@@ -26,6 +26,7 @@ _workers = trio.lowlevel.RunVar[tuple[_Worker, ...]]("workers on durable queues"
 
 def code_of(work: object) -> object:
     """Equal for two handlers or agents that one factory has made."""
+    work = getattr(work, "__wrapped__", work)
     if isinstance(work, partial):
         return code_of(work.func)
     if hasattr(work, "sub_agents"):
@@ -39,7 +40,7 @@ def code_of(work: object) -> object:
 
 
 @contextmanager
-def working_on(store: Store, queue: str, code: object, *, refuse: bool) -> Iterator[None]:
+def working_on(store: Store, queue: str, code: object) -> Iterator[None]:
     """A store that is opened twice only gets a warning, since tests make replicas that way."""
     for other in _workers.get():
         if (repr(other.store), other.queue) == (repr(store), queue) and other.code != code:
@@ -47,7 +48,7 @@ def working_on(store: Store, queue: str, code: object, *, refuse: bool) -> Itera
                 f"another ambient agent of this process works on the queue {queue!r} with a "
                 "different handler, and each would take the other's runs: give each its own name"
             )
-            if refuse and other.store is store:
+            if other.store is store:
                 raise AmbientError("agent.ambient.queue_in_use", problem)
             logger.warning("%s", problem)
     worker = _Worker(store, queue, code)

@@ -1,53 +1,53 @@
 """``AmbientAgent``: sources, a queue and an agent, under one owner."""
 
 import enum
-import logging
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
+from contextlib import asynccontextmanager, nullcontext
 from datetime import datetime
-from typing import Any, NamedTuple, Self, Unpack
+from functools import partial, wraps
+from typing import Any, Self, Unpack
 
 import trio
 
-from ..agents import Agent, AgentInvoker, Runner
-from ..errors import AmbientError, IntakeClosed
-from ..events import TriggerEvent
-from ..inspector import Inspector
-from ..queue.admission import PendingLimits
-from ..queue.classifier import Classifier
-from ..queue.flow import Batch, Flow, Tenants, Throttle, WhenBusy
-from ..queue.interface import Backlog
-from ..queue.memory.backlog import MemoryBacklog
-from ..queue.records import check_limit
-from ..queue.statistics import Counters, Statistics
-from ..run.approval import Approval
-from ..run.handle import NoRuns, QueueDirectory, RunHandle
-from ..run.outputs import RunOutput
-from ..run.retry import Retry
-from ..run.run import current_run, running_host, submission_to
-from ..sources.cron import CronTrigger, Schedules
-from ..sources.cron.schedules import MemorySchedules
-from ..stores import StoreQueue
-from ..usage import Budget
-from ..worker.asking import OnApproval
-from ..worker.attempt import RunWrapper
-from ..worker.handlers import Work, handler_work
-from ..worker.invocation import Invocations
-from ..worker.lifetime import Lifetime
-from ..worker.turns import (
+from . import options as checks
+from .agents import Agent, AgentInvoker, Runner
+from .errors import AmbientError
+from .events import TriggerEvent
+from .inspector import Inspector
+from .options import MAX_PENDING, MAX_PENDING_BYTES, MAX_REMEMBERED, Options, Sources
+from .queue.admission import PendingLimits
+from .queue.classifier import Classifier
+from .queue.flow import Batch, Flow, Tenants, Throttle, WhenBusy
+from .queue.interface import Due, Queue
+from .queue.memory.queue import MemoryQueue
+from .queue.records import check_limit
+from .queue.states import RunState
+from .queue.statistics import Counters, Statistics
+from .run.approval import Approval, as_approval
+from .run.handle import RunHandle
+from .run.intake import Intake, checked_due, put_all
+from .run.outputs import RunOutput
+from .run.retry import Retry
+from .run.run import put_unclassified, run_to_submit, run_under_way
+from .sources.cron import Schedules
+from .sources.cron.schedules import MemorySchedules, ScheduleTable
+from .sources.cron.ticker import Ticker
+from .stores import StoreQueue
+from .stores.queue_names import code_of, working_on
+from .stores.store import QueueStorage, StoreOrLocation, queue_of
+from .usage import Budget
+from .worker.asking import OnApproval
+from .worker.attempts import RunWrapper, Work
+from .worker.turns import (
+    Invocations,
     KeyFunction,
     Prompt,
     RunnerTriggerConfig,
     TriggerSessionPolicy,
+    handler_work,
     source_and_payload,
 )
-from . import options as checks
-from .options import MAX_PENDING, MAX_PENDING_BYTES, MAX_REMEMBERED, Options, Sources
-from .plan import Plan
-from .queue_names import code_of, working_on
-from .storage import QueueSourceStorage, Storage, StoreOrLocation
-
-logger = logging.getLogger("trio_ambient.runtime")
+from .worker.worker import Settings, Worker, wait_until_all_are_idle
 
 _DEFAULT_CONFIG = RunnerTriggerConfig("system")
 
@@ -71,12 +71,15 @@ class AmbientAgent:
         config: The user, session and message of each such turn.
         handler: An async function or generator, called as ``handler(trigger, agent)``.
         max_concurrent_triggers: How many runs may be under way, or a limiter to share.
-        max_pending: How many runs may wait before senders must.
+        max_pending: How many runs may wait before senders must: 256 in memory. A store's queue has
+            its ``max_backlog`` as well.
         max_pending_bytes: How much memory their triggers may take: 128 MiB, or 8 GiB in a store.
         max_remembered: How many triggers' ids the in-memory queue remembers, to spot duplicates.
         timeout: Seconds after which an attempt fails.
         retry: Whether a failed attempt is followed by another, and when.
-        queue: A store's queue, in place of the in-memory one.
+        store: An open ``Store``, or a location that is opened whenever it is needed. It keeps the
+            queue, and the sessions and sources' positions that were given no other place.
+        queue: Like ``store``, for a queue with a name, ``lease`` or ``max_backlog`` of its own.
         accept: A filter: a trigger for which it is false is dropped.
         key: Runs with the same ``str(key(trigger))`` go one at a time, in order.
         when_busy: What becomes of a trigger whose key has a run already.
@@ -90,7 +93,7 @@ class AmbientAgent:
         budget: A limit on what model requests may spend.
         on_approval: An async function that tells someone of each approval, at least once.
         intake_only: Put triggers in the store's queue, and leave them to other processes.
-        name: The label in logs and metrics. By default, the agent's.
+        name: The queue's name, and the label in logs and metrics. By default, the agent's.
     """
 
     def __init__(
@@ -102,11 +105,12 @@ class AmbientAgent:
         config: RunnerTriggerConfig = _DEFAULT_CONFIG,
         handler: Callable[[Any, Any], Any] | None = None,
         max_concurrent_triggers: int | trio.CapacityLimiter = 4,
-        max_pending: int = MAX_PENDING,
+        max_pending: int | None = None,
         max_pending_bytes: int | None = None,
         max_remembered: int = MAX_REMEMBERED,
         timeout: float | None = None,
         retry: Retry | None = None,
+        store: StoreOrLocation | None = None,
         queue: StoreQueue | None = None,
         accept: Callable[[TriggerEvent], object] | None = None,
         key: KeyFunction | None = None,
@@ -122,7 +126,6 @@ class AmbientAgent:
         on_approval: OnApproval | None = None,
         intake_only: bool = False,
         name: str | None = None,
-        _factory: "_FactoryOptions | None" = None,
     ) -> None:
         self.agent: Agent | None = getattr(invoker, "agent", None) or agent
         self.name: str = getattr(self.agent, "name", "ambient") if name is None else name
@@ -144,13 +147,6 @@ class AmbientAgent:
         )
         if on_approval is not None and not callable(on_approval):
             raise TypeError(f"on_approval must be an async function, not {on_approval!r}")
-        store = _factory.store if _factory else None
-        self._storage = (
-            None if store is None and queue is None else Storage(store, queue, self.name)
-        )
-        if intake_only and self._storage is None:
-            raise ValueError("`intake_only` needs a store's `queue`, or nobody runs the triggers")
-
         flow = Flow(
             when_busy=when_busy,
             debounce=debounce,
@@ -160,29 +156,43 @@ class AmbientAgent:
             tenants=tenants,
             budget=budget,
         )
-        if version is not None and not flow.drops_older_triggers:
-            raise ValueError("`version` has no effect without `debounce`, KEEP_LATEST or REPLACE")
-        ignored = checks.without_effect(
-            has_store=self._storage is not None,
-            max_remembered=max_remembered,
-            debounce=debounce,
-            max_debounce=max_debounce,
+        has_store = store is not None or queue is not None
+        checks.refuse_what_has_no_effect(
+            {
+                "`intake_only` needs a `store` or a `queue`, or nobody runs the triggers": (
+                    intake_only and not has_store
+                ),
+                "`version` has no effect without `debounce`, KEEP_LATEST or REPLACE": (
+                    version is not None and not flow.drops_older_triggers
+                ),
+                "`max_remembered` has no effect with a store, which keeps ids for `retention`": (
+                    has_store and max_remembered != MAX_REMEMBERED
+                ),
+                "`max_debounce` has no effect without `debounce`": (
+                    max_debounce is not None and not debounce
+                ),
+                "with a `handler`, only a session policy in `config` has any effect": (
+                    handler is not None and config.has_unused_parts()
+                ),
+            }
         )
-        if _factory is not None and ignored:
-            raise ValueError(ignored[0])
-        # The plain constructor only warns, so that programs which pass these keep working.
-        if _factory is None and queue is not None and max_pending != MAX_PENDING:
-            ignored.append("`max_pending` has no effect with a `queue`, which has `max_backlog`")
-        if handler is not None and config.has_unused_parts():
-            ignored.append("with a `handler`, only a session policy in `config` has any effect")
-        for problem in ignored:
-            logger.warning("%r: %s", self.name, problem)
+
+        self._queue: Queue
+        schedules: ScheduleTable
+        most = None if max_pending is None else max_pending or 1
+        if has_store:
+            self._queue = queue_of(store, queue, self.name)._bounded(most, max_pending_bytes)
+            schedules = self._queue._schedule_table()
+        else:
+            limits = PendingLimits(most or MAX_PENDING, max_pending_bytes or MAX_PENDING_BYTES)
+            self._queue = MemoryQueue(self.name, limits, max_remembered)
+            schedules = MemorySchedules()
 
         work: Work | None = None
         if invoker is not None:
-            work = Invocations(invoker, config, retry, max_pending, batch is not None)
+            work = Invocations(invoker, config, retry, most or MAX_PENDING, batch is not None)
         elif handler is not None:
-            work = handler_work(handler, () if _factory else (agent,), batch is not None)
+            work = handler_work(handler, agent, batch is not None)
         may_answer = invoker is not None and flow.compares_triggers
         classifier = Classifier(
             flow=flow,
@@ -194,39 +204,29 @@ class AmbientAgent:
             version=version,
             is_answer=config.answer_test(batch is not None) if may_answer else None,
         )
-        schedules = self._storage.schedules() if self._storage else MemorySchedules()
         self.schedules = Schedules(schedules)
-        self.inspector = Inspector(self.name, self._storage, classifier, invoker, config.user_id)
-        self._plan = Plan(
-            schedules=schedules,
-            on_approval=on_approval,
+        self.inspector = Inspector(self._queue, budget, invoker, config.user_id)
+        self._settings = Settings(
             owner=self,
             name=self.name,
             sources=self.sources,
+            ticker=Ticker(schedules),
             work=work,
             classifier=classifier,
             slots=max_concurrent_triggers or 1,
             timeout=timeout,
             retry=retry,
             intake_only=intake_only,
+            on_approval=on_approval,
         )
-        self._invoker, self._factory = invoker, _factory
+        self._invoker = invoker
         self._code = code_of(handler or self.agent or invoker)
-        self._memory_limits = PendingLimits(
-            max_pending or 1, max_pending_bytes or MAX_PENDING_BYTES
-        )
-        self._store_limits = (
-            max_pending or 1 if _factory and _factory.has_max_pending else None,
-            max_pending_bytes,
-        )
-        self._max_remembered = max_remembered
-        self._directory: QueueDirectory = self._storage or NoRuns()
         self._counters = Counters()
-        self._lifetime: Lifetime | None = None
-        self._ended: trio.Event | None = None  # set only while `run` is under way
-        # The timeout of a drain that was requested before `run` had got going.
+        self._worker: Worker | None = None
+        self._ended: trio.Event | None = None  # set from the call of `run` to its end
+        self._is_running = self._has_run = False
+        # The timeout of a drain that was requested before there was a worker to tell.
         self._early_drain: float | None = None
-        self._has_run = False
 
     @classmethod
     def from_handler(
@@ -250,14 +250,13 @@ class AmbientAgent:
             )
         if name is None:
             name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
-        handler: Any = fn
-        factory = _FactoryOptions(store, "max_pending" in options)
-        return cls(None, sources, handler=handler, name=name, _factory=factory, **options)
+        handler = wraps(fn)(lambda trigger, agent: fn(trigger))
+        return cls(None, sources, handler=handler, store=store, name=name, **options)
 
     @classmethod
     def from_agent(
         cls,
-        agent: Agent,
+        agent: Agent | AgentInvoker,
         sources: Sources = (),
         *,
         store: StoreOrLocation | None = None,
@@ -269,54 +268,40 @@ class AmbientAgent:
     ) -> Self:
         """Gives ``agent`` a turn for each trigger. Its final output, or text, is the run's result.
 
+        ``agent`` may also be an ``AgentInvoker``, such as ``AdkInvoker`` for another framework's.
         ``session`` is ``None`` for one session for each run, a text for one that all share, or a
         function of the trigger. ``prompt`` is the user's message, or a function that gives it.
         ``store`` is as in ``from_handler``, and also keeps the sessions.
         """
         checks.check_names(options, "from_agent")
-        if not isinstance(agent, Agent):
+        if isinstance(agent, Agent):
+            agent = Runner(agent, app_name=agent.name if name is None else name)
+        elif not hasattr(agent, "invoke"):
             raise TypeError(
-                f"agent must be an Agent, not {agent!r}: for a function, use from_handler"
+                f"agent must be an Agent or an AgentInvoker, not {agent!r}: for a function, use "
+                "from_handler"
             )
-        name = agent.name if name is None else name
         if isinstance(session, str):
             policy = TriggerSessionPolicy.shared(session)
         else:
             policy = TriggerSessionPolicy(session)
         config = RunnerTriggerConfig(user_id, session_policy=policy, prompt=prompt)
-        runner, factory = (
-            Runner(agent, app_name=name),
-            _FactoryOptions(store, "max_pending" in options),
-        )
-        return cls(
-            agent, sources, invoker=runner, config=config, name=name, _factory=factory, **options
-        )
+        return cls(None, sources, invoker=agent, config=config, store=store, name=name, **options)
 
-    async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+    def run(
+        self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
+    ) -> Coroutine[Any, Any, None]:
         """Run until drained, or until the sources have ended and their runs have finished.
 
         With ``nursery.start``, that call returns once every source is watching. Cancelling stops
         the sources and every run, and waits for their clean-up; runs that wait in memory are
         dropped, counted and logged. A source's failure does the same, and is raised unwrapped.
         """
-        if self._ended is not None:
-            raise AmbientError("agent.ambient.already_running", f"{self.name!r} is already running")
-        ended = self._ended = trio.Event()
-        self._counters, self._has_run = Counters(), True
-        try:
-            async with self._open_backlog() as backlog:
-                self._lifetime = self._plan.lifetime(backlog, self._counters, self._queue_name)
-                for source in self.sources:
-                    source.use_runs(self._queue_name, self.handle)
-                if self._early_drain is not None:
-                    self.request_drain(self._early_drain)
-                async with getattr(self._invoker, "serving", nullcontext)():
-                    await self._lifetime.run(task_status)
-        finally:
-            self._lifetime = self._ended = self._early_drain = None
-            self._plan.gate.open()
-            self._plan.outputs.close()
-            ended.set()
+        # Not `async def`: a `drain` right after `start_soon(ambient.run)` must find this run, whose
+        # task has yet to take its first step.
+        if self._ended is None:
+            self._ended = trio.Event()
+        return self._run(task_status)
 
     async def submit(
         self,
@@ -333,25 +318,32 @@ class AmbientAgent:
         Without a store, raises ``IntakeClosed`` unless the agent is running and not draining.
         If cancelled, it queued nothing; with a store it may have, and an ``id`` absorbs a repeat.
         """
-        host, lifetime = running_host(), self._lifetime
-        if host is not None and host.owner is self:
-            return await current_run().submit(payload, id=id, delay=delay, at=at, priority=priority)
-        run, due = submission_to(self._queue_name, payload, id, delay, at, priority)
-        if lifetime is not None:
-            intake = lifetime.submissions if host is None else lifetime.hand_overs
-            if self._storage is None:
-                return await intake.submit(run, due)
-        elif self._storage is None:
-            raise IntakeClosed(message=f"{self.name!r} is not running, and has no store")
-        async with self._storage.opened() as store:
-            if lifetime is not None:
-                return await intake.submit(run, due)
-            queue = self._storage.queue_in(store)
-            return self.handle(await queue._put(run, due, queue._limits(*self._store_limits)))
+        due = checked_due(delay, at)
+        run = run_to_submit(self._queue.name, priority, payload, id)
+        if (intake := self._intake()) is not None:
+            return await intake.put(run, due)
+        return (await put_unclassified(self._queue, [run], due))[0]
+
+    async def submit_many(
+        self,
+        payloads: Iterable[Any],
+        *,
+        ids: Iterable[str | None] | None = None,
+        delay: float | None = None,
+        at: datetime | None = None,
+        priority: float | None = None,
+    ) -> list[RunHandle]:
+        """``submit`` each payload, in order, at far less cost than one call for each.
+
+        ``ids`` has one id for each payload. If this is cancelled or raises, the first payloads may
+        have been queued: pass ``ids`` to make a repeat harmless.
+        """
+        make_run = partial(run_to_submit, self._queue.name, priority)
+        return await put_all(self._put_some, payloads, ids, checked_due(delay, at), make_run)
 
     def handle(self, run_id: str) -> RunHandle:
         """An unknown id raises ``run.not_found`` when the handle is used."""
-        return RunHandle(run_id, self._directory)
+        return RunHandle(self._queue, run_id)
 
     async def approvals(self, *, limit: int = 50, run_id: str | None = None) -> list[Approval]:
         """The open approvals, oldest first. With ``run_id``, all that this run has asked for.
@@ -359,24 +351,25 @@ class AmbientAgent:
         Cancelling changes nothing.
         """
         check_limit(limit)
-        return await self._directory.approvals(limit, run_id)
+        found = await self._queue.find_approvals(limit, run_id)
+        return [as_approval(each, self._queue) for each in found]
 
     async def approval(self, approval_id: str) -> Approval:
         """Open or not, or else raises ``approval.not_found``. Cancelling changes nothing."""
-        return await self._directory.approval(approval_id)
+        return as_approval(await self._queue.find_approval(approval_id), self._queue)
 
     def take_output(self, buffer_size: int = 64) -> trio.MemoryReceiveChannel[RunOutput]:
         """A channel of what the next ``run`` produces, closed when it ends. Read it or close it."""
-        return self._plan.outputs.take(buffer_size)
+        return self._settings.outputs.take(buffer_size)
 
     def pause(self) -> None:
         """Start no new runs. Intake goes on, up to the queue's bound."""
         if self.status is not AmbientStatus.DRAINING:
-            self._plan.gate.paused = True
+            self._settings.gate.paused = True
 
     def resume(self) -> None:
         """Undo ``pause``."""
-        self._plan.gate.open()
+        self._settings.gate.open()
 
     def request_drain(self, timeout: float = 30.0) -> None:
         """Close intake, stop the sources, let work finish, and at ``timeout`` cancel the rest.
@@ -385,35 +378,32 @@ class AmbientAgent:
         """
         if not timeout >= 0:
             raise ValueError(f"timeout cannot be negative, not {timeout!r}")
-        if self._lifetime is not None:
-            self._begin_drain(trio.current_time() + timeout)
-            self._lifetime.close()
+        if self._worker is not None:
+            self._worker.drain(trio.current_time() + timeout)
+            self._worker.close()
         elif self._ended is not None or not self._has_run:
             self._early_drain = timeout
 
     async def drain(self, timeout: float = 30.0) -> None:
         """``request_drain``, then wait for ``run`` to end. Cancelling stops only the wait."""
         self.request_drain(timeout)
-        # After `start_soon(ambient.run)`, the task may need two scheduler turns to begin.
-        for _ in range(2):
-            if self._ended is None:
-                await trio.lowlevel.checkpoint()
-                self.request_drain(timeout)
-        if self._ended is not None:
+        if self._ended is None:
+            await trio.lowlevel.checkpoint()
+        else:
             await self._ended.wait()
 
     @property
     def status(self) -> AmbientStatus:
-        if self._ended is None:
+        if not self._is_running:
             return AmbientStatus.STOPPED
-        if self._lifetime.draining.is_set() if self._lifetime else self._early_drain is not None:
+        if self._worker.draining.is_set() if self._worker else self._early_drain is not None:
             return AmbientStatus.DRAINING
-        return AmbientStatus.PAUSED if self._plan.gate.paused else AmbientStatus.RUNNING
+        return AmbientStatus.PAUSED if self._settings.gate.paused else AmbientStatus.RUNNING
 
     @property
     def queue_depth(self) -> int:
         """How many runs are pending or suspended. With a store: of all processes, a second ago."""
-        return 0 if (lifetime := self._lifetime) is None else lifetime.backlog.depth
+        return 0 if (worker := self._worker) is None else worker.consumer.depth
 
     def statistics(self) -> Statistics:
         """Counts for the latest ``run``."""
@@ -421,50 +411,84 @@ class AmbientAgent:
 
     def wrap_runs(self, wrapper: RunWrapper) -> None:
         """Enter ``with wrapper(run):`` around each attempt, in its own task: for tracing."""
-        self._plan.wrappers.append(wrapper)
+        self._settings.wrappers.append(wrapper)
 
-    @property
-    def _queue_name(self) -> str:
-        return self.name if self._storage is None else self._storage.queue_name
-
-    def _begin_drain(self, deadline: float) -> None:
-        if self._lifetime is not None:
-            self._lifetime.drain(deadline)
-            self._plan.gate.open()
-
-    def _memory_backlog(self, flow: Flow, counters: Counters) -> MemoryBacklog:
-        return MemoryBacklog(self.name, flow, counters, self._memory_limits, self._max_remembered)
+    async def _run(self, task_status: trio.TaskStatus[None]) -> None:
+        if self._is_running:
+            raise AmbientError("agent.ambient.already_running", f"{self.name!r} is already running")
+        ended = self._ended = trio.Event() if self._ended is None else self._ended
+        self._is_running = self._has_run = True
+        self._counters = Counters()
+        terms = self._settings.terms(self._counters)
+        try:
+            async with self._store_in_use(), self._queue.consume(terms) as consumer:
+                self._worker = Worker(self._settings, self._queue, consumer, terms)
+                for source in self.sources:
+                    source.use_runs(self._queue.name, self.handle)
+                if self._early_drain is not None:
+                    self.request_drain(self._early_drain)
+                try:
+                    async with getattr(self._invoker, "serving", nullcontext)():
+                        await self._worker.run(task_status)
+                finally:
+                    self._worker = None
+        finally:
+            self._worker = self._ended = self._early_drain = None
+            self._is_running = False
+            self._settings.gate.open()
+            self._settings.outputs.close()
+            ended.set()
 
     @asynccontextmanager
-    async def _open_backlog(self) -> AsyncIterator[Backlog]:
-        plan, storage = self._plan, self._storage
-        if storage is None:
-            in_memory = self._memory_backlog(plan.classifier.flow, self._counters)
-            self._directory = in_memory.directory
-            self.inspector._memory = in_memory.inspection()
-            yield in_memory
+    async def _store_in_use(self) -> AsyncIterator[None]:
+        """Keep the store open, if there is one, and offer it to the sources and the runner."""
+        if not isinstance(queue := self._queue, StoreQueue):
+            yield
             return
-        async with storage.opened() as store, AsyncExitStack() as stack:
-            queue = storage.queue_in(store)
-            if not plan.intake_only:
-                stack.enter_context(
-                    working_on(store, queue.name, self._code, refuse=bool(self._factory))
-                )
+        async with queue._opened() as store:
             for source in self.sources:
-                # With `queue=` alone, a cron trigger gets no watermark unless it was given one.
-                if storage.supplies_everything or not isinstance(source, CronTrigger):
-                    source.use_store(QueueSourceStorage(store, queue))
-            if storage.supplies_everything and isinstance(runner := self._invoker, Runner):
-                stack.callback(setattr, runner, "sessions", runner.sessions)
-                runner.sessions = store.sessions
-            limits = queue._limits(*self._store_limits)
-            yield queue._backlog(
-                plan.classifier, self._counters, limits, plan.retry, storage, plan.intake_only
-            )
+                source.use_store(QueueStorage(store, queue))
+            if isinstance(self._invoker, Runner):
+                self._invoker._offer_sessions(store.sessions)
+            is_worker = not self._settings.intake_only
+            with working_on(store, queue.name, self._code) if is_worker else nullcontext():
+                yield
+
+    def _intake(self) -> Intake | None:
+        """The caller's way in, if a worker is up."""
+        if (run := run_under_way()) is not None and run._host.owner is self:
+            return run._host.follow_ups
+        if self._worker is None:
+            return None
+        return self._worker.submissions if run is None else self._worker.hand_overs
+
+    async def _put_some(self, runs: Sequence[RunState], due: Due) -> list[RunHandle]:
+        if (intake := self._intake()) is not None:
+            return await intake.put_some(runs, due)
+        return await put_unclassified(self._queue, runs, due)
 
 
-class _FactoryOptions(NamedTuple):
-    """What ``from_handler`` and ``from_agent`` tell the constructor."""
+async def drain_all(ambients: Iterable[AmbientAgent], timeout: float = 30.0) -> None:
+    """Drain several ambient agents, and wait for them.
 
-    store: StoreOrLocation | None
-    has_max_pending: bool
+    Each shuts the outside world out at once, but goes on taking what the others' runs hand it, by
+    ``submit`` or through a ``ChannelSource``, until they have finished. Cancelling stops only the
+    wait: each then drains alone.
+    """
+    agents = list(ambients)
+    workers = [agent._worker for agent in agents if agent._worker is not None]
+    began = trio.current_time()
+    try:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if len(workers) > 1 and timeout >= 0:
+            for worker in workers:
+                worker.drain(began + timeout)
+            with trio.move_on_at(began + timeout):
+                await wait_until_all_are_idle(workers, began + timeout / 2)
+    finally:
+        left = timeout - (trio.current_time() - began)
+        for agent in agents:
+            agent.request_drain(min(timeout, max(left, 0)))
+    for agent in agents:
+        await agent.drain(timeout)
+    await trio.lowlevel.checkpoint()

@@ -1,4 +1,4 @@
-"""The options that every way of making an ambient agent shares, and their checks."""
+"""The options of an ambient agent, and their checks."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -6,15 +6,15 @@ from typing import Any, TypedDict
 
 import trio
 
-from ..errors import AmbientError
-from ..events import TriggerEvent
-from ..queue.flow import Batch, Tenants, Throttle, WhenBusy
-from ..run.retry import Retry
-from ..sources.source import EventSource
-from ..stores import StoreQueue
-from ..usage import Budget
-from ..worker.asking import OnApproval
-from ..worker.turns import KeyFunction
+from .errors import AmbientError
+from .events import TriggerEvent
+from .queue.flow import Batch, Tenants, Throttle, WhenBusy
+from .run.retry import Retry
+from .sources.source import EventSource
+from .stores import StoreQueue
+from .usage import Budget
+from .worker.asking import OnApproval
+from .worker.turns import KeyFunction
 
 MAX_PENDING = 256
 MAX_PENDING_BYTES = 128 * 2**20
@@ -24,10 +24,10 @@ Sources = EventSource | Sequence[EventSource]
 
 
 class Options(TypedDict, total=False):
-    """``AmbientAgent`` describes each."""
+    """What every way of making an ambient agent takes. ``AmbientAgent`` describes each."""
 
     max_concurrent_triggers: int | trio.CapacityLimiter
-    max_pending: int
+    max_pending: int | None
     max_pending_bytes: int | None
     max_remembered: int
     timeout: float | None
@@ -56,7 +56,7 @@ def check_names(options: Mapping[str, object], constructor: str) -> None:
 def check_bounds(
     slots: object,
     timeout: float | None,
-    max_pending: int,
+    max_pending: int | None,
     max_remembered: int,
     max_bytes: int | None,
 ) -> None:
@@ -64,7 +64,7 @@ def check_bounds(
         raise ValueError(f"timeout must be positive, not {timeout!r}")
     if not isinstance(slots, trio.CapacityLimiter) and (not isinstance(slots, int) or slots < 0):
         raise ValueError(f"max_concurrent_triggers is a count or a CapacityLimiter: {slots!r}")
-    if max_pending < 0 or max_remembered < 0:
+    if (max_pending or 0) < 0 or max_remembered < 0:
         raise ValueError("max_pending and max_remembered cannot be negative")
     if max_bytes is not None and not max_bytes > 0:
         raise ValueError(f"max_pending_bytes must be positive, not {max_bytes!r}")
@@ -76,15 +76,11 @@ def check_types(**given: tuple[object, type]) -> None:
             raise TypeError(f"{name} must be a {kind.__name__}, not {value!r}")
 
 
-def without_effect(
-    *, has_store: bool, max_remembered: int, debounce: float | None, max_debounce: float | None
-) -> list[str]:
-    found = []
-    if has_store and max_remembered != MAX_REMEMBERED:
-        found.append("`max_remembered` has no effect with a store, which keeps ids for `retention`")
-    if max_debounce is not None and not debounce:
-        found.append("`max_debounce` has no effect without `debounce`")
-    return found
+def refuse_what_has_no_effect(reasons: Mapping[str, object]) -> None:
+    """``reasons`` maps each message to whether it applies."""
+    for message, applies in reasons.items():
+        if applies:
+            raise ValueError(message)
 
 
 def checked_sources(source: Sources) -> tuple[EventSource, ...]:

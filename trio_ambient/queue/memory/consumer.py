@@ -1,0 +1,388 @@
+"""The queue in memory, as its one worker sees it. A trigger runs at most once."""
+
+import itertools
+import logging
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from functools import cached_property
+from typing import cast
+
+import attrs
+import trio
+
+from ..._nursery import open_plain_nursery
+from ...errors import IntakeClosed
+from ...usage import Usage
+from ..admission import PendingLimits, Refusal
+from ..approvals import ApprovalState, FoundApproval, attempt_has_ended
+from ..classifier import Classifier
+from ..interface import (
+    NOW,
+    Attempt,
+    Commit,
+    Consumer,
+    ConsumerTerms,
+    Due,
+    RunRef,
+    Sender,
+    too_many_bytes,
+    worker_name,
+)
+from ..ordering import next_change, startable
+from ..scheduler import Scheduler
+from ..states import FINAL, OPEN, RUNNING, SHUTDOWN, SUSPENDED, Ending, RunState
+from ..statistics import Counters
+from .table import MemoryTable
+
+logger = logging.getLogger("trio_ambient.runtime")
+
+
+class MemoryConsumer(Consumer):
+    """Each method reads the clock, calls the scheduler, and then wakes whoever that concerns.
+
+    With no ``terms``, it stands for a queue that no worker has used yet.
+    """
+
+    def __init__(
+        self, name: str, terms: ConsumerTerms | None, limits: PendingLimits, max_remembered: int
+    ) -> None:
+        self.classifier = terms.classifier if terms else Classifier()
+        self.counters = terms.counters if terms else Counters()
+        self.table = MemoryTable(max_remembered, self._stopping, self._ended)
+        self.scheduler = Scheduler(self.table, flow := self.classifier.flow)
+        self.awaited: dict[RunState, trio.Event] = {}
+        self.closed = terms is None
+        self._name = name
+        self._clock: Callable[[], float] = trio.current_time
+        self._flow = flow
+        self._limits = limits  # less the room that is reserved for senders that are committing
+        self._totals = self.table.totals
+        self._senders = _WaitingSenders(self._refusal, self.changed)
+        self._has_windows = bool(flow.throttle or flow.budget or flow.tenants)
+        self._worker = worker_name()
+        self._attempts: dict[RunState, Attempt] = {}
+        self._change: trio.Event | None = None  # exists only while someone waits for it
+        self._alarm = trio.CancelScope()
+        self._alarm_at = math.inf
+        self._drain_deadline: float | None = None
+        self._sources_ended = False
+
+    @cached_property
+    def epoch(self) -> float:
+        """The Unix time at which Trio's clock read zero."""
+        return time.time() - trio.current_time()
+
+    @property
+    def depth(self) -> int:
+        return sum(self._totals.counts[state] for state in OPEN if state != RUNNING)
+
+    @property
+    def room(self) -> int:
+        return int(self._limits.runs) - self._totals.backlog
+
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        self._clock = trio.lowlevel.current_clock().current_time  # half the cost of Trio's function
+        self.epoch = time.time() - self._clock()
+        try:
+            async with open_plain_nursery() as nursery:
+                nursery.start_soon(self._fire_timers, name="ambient timers")
+                yield
+                nursery.cancel_scope.cancel()
+        finally:
+            self._close()
+            self._drop_what_is_left()
+
+    def put_nowait(self, run: RunState, sender: Sender, due: Due = NOW) -> RunRef | None:
+        now = self.now()
+        if due is not NOW:
+            delay = due.delay if due.at is None else due.at.timestamp() - time.time()
+            run.not_before = now + delay if delay and delay > 0 else None
+        if self._refusal_on_arrival(run, sender, now) is not None:
+            return None
+        accepted = self._accept(run, now)
+        self.changed()
+        return accepted
+
+    async def put(
+        self, runs: Sequence[RunState], sender: Sender, due: Due = NOW
+    ) -> Sequence[RunRef]:
+        accepted = []
+        for run in runs:
+            if (found := self.put_nowait(run, sender, due)) is None:
+                break
+            accepted.append(found)
+        if accepted:
+            await trio.lowlevel.cancel_shielded_checkpoint()
+            return accepted
+        return [cast(RunRef, await self._wait_for_room(runs[0], sender, self._accept))]
+
+    async def put_and_commit(self, run: RunState, sender: Sender, commit: Commit) -> RunRef:
+        if self._refusal_on_arrival(run, sender, self.now()) is None:
+            self._reserve(run)
+        else:
+            await self._wait_for_room(run, sender, self._reserve)
+        try:
+            await commit()
+            if self.closed:
+                raise IntakeClosed
+            return self._accept(run, self.now())
+        finally:
+            self._limits = self._limits._replace(runs=self._limits.runs + 1)
+            self.changed()
+
+    async def wait_for_work(self) -> int:
+        while not (ready := startable(self._totals, self._flow, now := self.now())):
+            if self._sources_ended and not self.is_busy():
+                self._close()
+                break
+            if (look_again := next_change(self._totals, self._flow, now)) == math.inf:
+                await self.wait_for_change()
+            else:
+                with trio.move_on_at(look_again):
+                    await self.wait_for_change()
+        return ready
+
+    async def claim(self, limit: int) -> list[Attempt]:
+        return list(itertools.islice(iter(self.claim_nowait, None), limit))
+
+    def claim_nowait(self) -> Attempt | None:
+        if (run := self.scheduler.start_next(now := self.now())) is None:
+            return None
+        run.worker = self._worker
+        self.counters.running += run.size
+        attempt = self._attempts[run] = Attempt(run, run.attempts, self)
+        if self._has_windows:
+            self.table.trim_windows(now)
+        self.changed()
+        return attempt
+
+    def settle(self, attempt: Attempt, ending: Ending) -> None:
+        run = attempt.run
+        del self._attempts[run]
+        self.counters.running -= run.size
+        if ending.outcome == "cancelled" and ending.note is None:
+            run.stop = run.stop or SHUTDOWN  # not requeued, since memory outlives no restart
+        self.scheduler.finish_attempt(run, ending, self.now())
+        self.changed()
+
+    def spend(self, attempt: Attempt, usage: Usage) -> None:
+        self.scheduler.spend(attempt.run, usage, now := self._clock())
+        self.table.trim_windows(now)
+
+    async def wait_for_budget(self, attempt: Attempt) -> float:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        return self.scheduler.wait_for_budget(attempt.run.tenant, self._clock())
+
+    async def request_approval(self, attempt: Attempt, asked: ApprovalState) -> FoundApproval:
+        await trio.lowlevel.checkpoint()
+        if attempt.outcome is not None:
+            raise attempt_has_ended()
+        return self.found(self.scheduler.request_approval(attempt.run, asked, self.now()))
+
+    async def withdraw_approval(self, attempt: Attempt, place: str) -> None:
+        await trio.lowlevel.checkpoint()
+        if attempt.run.asked:
+            self.scheduler.withdraw_approval(attempt.run, place, self.now())
+
+    def found(self, approval: ApprovalState) -> FoundApproval:
+        return FoundApproval(approval, self._name, self._clock(), self.epoch)
+
+    def is_busy(self) -> bool:
+        if self._attempts or self._drain_deadline is None:
+            return bool(self._attempts or self.depth)
+        # A drain does not sit out its timeout for runs that could not start within it.
+        self.scheduler.fire_timers(now := self._clock())
+        if startable(self._totals, self._flow, now):
+            return True
+        return (
+            bool(self.depth) and next_change(self._totals, self._flow, now) < self._drain_deadline
+        )
+
+    async def wait_for_change(self) -> None:
+        if self._change is None:
+            self._change = trio.Event()
+        await self._change.wait()
+
+    def drain(self, deadline: float) -> None:
+        self._drain_deadline = deadline
+        self._senders.refuse_closed()
+        now = self.now()
+        for run in self.table.open_runs():
+            self.scheduler.stop_gathering(run, now)
+        self.changed()
+
+    def finish(self) -> None:
+        self._sources_ended = True
+        self.changed()
+
+    def now(self) -> float:
+        """The time, once all that was due by then has happened."""
+        now = self._clock()
+        if now >= self._totals.next_timer:
+            self.scheduler.fire_timers(now)
+        return now
+
+    def changed(self) -> None:
+        """Call it after any change, to wake those who may now be able to go on."""
+        if self._senders.waiting:
+            self._senders.let_in()
+        if self._change is not None:
+            self._change.set()
+            self._change = None
+        if self._totals.next_timer < self._alarm_at:
+            self._alarm.deadline = self._alarm_at = self._totals.next_timer
+
+    async def _fire_timers(self) -> None:
+        # Not the dispatcher's job: it may be waiting for a slot when a delayed run comes due.
+        while True:
+            self._alarm_at = self._totals.next_timer
+            self._alarm = trio.CancelScope(deadline=self._alarm_at)
+            with self._alarm:
+                await trio.sleep_forever()
+            self._alarm_at = -math.inf
+            self.now()
+            self.changed()
+
+    def _refusal_on_arrival(self, run: RunState, sender: Sender, now: float) -> Refusal | None:
+        if self.closed:
+            raise IntakeClosed
+        if sender.is_own_run:
+            return self.scheduler.refusal(run, self._limits.for_own_runs(), now)
+        refusal = self.scheduler.refusal(run, self._limits, now)
+        if refusal is None and self._senders.waiting and self._senders.is_short_of_bytes():
+            return "bytes"
+        return refusal
+
+    def _refusal(self, run: RunState, sender: Sender) -> Refusal | None:
+        return self.scheduler.refusal(run, self._limits, self._clock())
+
+    async def _wait_for_room(
+        self, run: RunState, sender: Sender, enter: Callable[[RunState], object]
+    ) -> object:
+        sender.raise_unless_it_may_wait(self._refusal(run, sender) or "bytes")
+        # A sender holds its payload while it waits, so a thousand of them would escape the bound.
+        if sender.can_refuse and self._senders.bytes + run.bytes > self._limits.bytes:
+            raise too_many_bytes()
+        return await self._senders.wait(run, sender, enter)
+
+    def _accept(self, run: RunState, now: float | None = None) -> RunRef:
+        now = self._clock() if now is None else now
+        if (original := self.scheduler.accept(run, now)) is not None:
+            self.counters.count_duplicate(run)
+            return self.table.runs.get(original, original)
+        self.counters.accepted += 1
+        run = run.joined or run
+        if self._drain_deadline is not None:
+            self.scheduler.stop_gathering(run, now)
+        return run
+
+    def _reserve(self, run: RunState) -> None:
+        self._limits = self._limits._replace(runs=self._limits.runs - 1)
+
+    def _stopping(self, run: RunState) -> None:
+        self._attempts[run].stop(run.stop or SHUTDOWN)
+
+    def _ended(self, run: RunState) -> None:
+        if run.state in FINAL:  # a run that has only joined a batch is not counted
+            self.counters.count_end(run, run.state, run.note)
+        if self.awaited and (ended := self.awaited.pop(run, None)) is not None:
+            ended.set()
+
+    def _close(self) -> None:
+        self.closed = True
+        self._senders.refuse_closed(everyone=True)
+
+    def _drop_what_is_left(self) -> None:
+        left, now = self.table.open_runs(), self._clock()
+        suspended = [run.id for run in left if run.state == SUSPENDED]
+        for run in reversed(left):
+            self.scheduler.cancel(run, SHUTDOWN, now)
+        if left:
+            dropped = sum(run.size for run in left)
+            logger.warning("cancelled: dropped %d accepted triggers that were waiting", dropped)
+        if suspended:
+            logger.warning("of those, these runs were suspended: %s", ", ".join(suspended[:100]))
+
+
+@attrs.define(eq=False)
+class _Waiting:
+    task: trio.lowlevel.Task
+    run: RunState
+    sender: Sender
+    enter: Callable[[RunState], object]
+    result: object = None
+    refused: bool = False
+
+
+class _WaitingSenders:
+    """Lets senders in by order of arrival, so that a fast one cannot starve the others.
+
+    A sender's run enters at the moment that there is room, before its task wakes. So nobody can
+    take the room in between, and a cancelled sender's run has not entered.
+    """
+
+    def __init__(
+        self, refusal: Callable[[RunState, Sender], Refusal | None], on_leaving: Callable[[], None]
+    ) -> None:
+        self._on_leaving = on_leaving
+        self.waiting: dict[_Waiting, None] = {}
+        self.bytes = 0
+        self._refusal = refusal
+
+    async def wait(
+        self, run: RunState, sender: Sender, enter: Callable[[RunState], object]
+    ) -> object:
+        """Gives what ``enter(run)`` returned."""
+        waiting = _Waiting(trio.lowlevel.current_task(), run, sender, enter)
+        self.waiting[waiting] = None
+        self.bytes += run.bytes
+
+        def abort(_: object) -> trio.lowlevel.Abort:
+            self._remove(waiting)
+            return trio.lowlevel.Abort.SUCCEEDED
+
+        try:
+            with sender.waiting():
+                await trio.lowlevel.wait_task_rescheduled(abort)
+        except BaseException:
+            self._on_leaving()  # it may have been holding up smaller runs
+            raise
+        if waiting.refused:
+            raise IntakeClosed
+        return waiting.result
+
+    def let_in(self) -> None:
+        while (waiting := self._next_that_fits()) is not None:
+            waiting.result = waiting.enter(waiting.run)
+            self._wake(waiting)
+
+    def is_short_of_bytes(self) -> bool:
+        """Whether a large run is waiting, which smaller ones must not keep passing."""
+        first = next(iter(self.waiting))
+        return first.run.not_before is None and self._refusal(first.run, first.sender) == "bytes"
+
+    def refuse_closed(self, *, everyone: bool = False) -> None:
+        for waiting in [each for each in self.waiting if everyone or each.sender.closed]:
+            waiting.refused = True
+            self._wake(waiting)
+
+    def _next_that_fits(self) -> _Waiting | None:
+        for waiting in self.waiting:
+            refusal = self._refusal(waiting.run, waiting.sender)
+            if refusal is None:
+                return waiting
+            # A full tenant, or a full schedule of delayed runs, holds up nobody else.
+            if refusal != "tenant" and waiting.run.not_before is None:
+                break
+        return None
+
+    def _wake(self, waiting: _Waiting) -> None:
+        self._remove(waiting)
+        trio.lowlevel.reschedule(waiting.task)
+
+    def _remove(self, waiting: _Waiting) -> None:
+        del self.waiting[waiting]
+        self.bytes -= waiting.run.bytes

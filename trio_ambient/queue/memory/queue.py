@@ -1,0 +1,202 @@
+"""The queue in memory, as handles and the console see it."""
+
+import bisect
+import heapq
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+import attrs
+import trio
+from trio.lowlevel import checkpoint
+
+from ...errors import IntakeClosed
+from ...events import Event
+from ..admission import PendingLimits
+from ..approvals import OPEN, ApprovalState, Decision, FoundApproval, approval_not_found
+from ..interface import NOW, Consumer, ConsumerTerms, Due, Queue, RunRef, Sender
+from ..records import (
+    QueueStatistics,
+    RunPage,
+    RunRecord,
+    Search,
+    Spending,
+    Throughput,
+    as_record,
+    check_period,
+    not_found,
+    queue_statistics,
+    throughput_of,
+)
+from ..scheduler import NANO
+from ..states import DEAD, FINAL, INCOMING, ON_REQUEST, RunState
+from ..table import scope_of
+from .consumer import MemoryConsumer
+
+_SEARCHED_PER_CHECKPOINT = 2000
+
+
+class MemoryQueue(Queue):
+    """It starts empty at each ``consume``, and goes on answering after that has ended."""
+
+    durable = False
+
+    def __init__(self, name: str, limits: PendingLimits, max_remembered: int) -> None:
+        self.name = name
+        self._limits = limits
+        self._max_remembered = max_remembered
+        self._consumer = MemoryConsumer(name, None, limits, max_remembered)
+
+    @asynccontextmanager
+    async def consume(self, terms: ConsumerTerms) -> AsyncIterator[Consumer]:
+        self._consumer = MemoryConsumer(self.name, terms, self._limits, self._max_remembered)
+        async with self._consumer.serving():
+            yield self._consumer
+
+    async def put(
+        self, runs: Sequence[RunState], sender: Sender, due: Due = NOW
+    ) -> Sequence[RunRef]:
+        # While a worker is up, runs come in through it, so that they are classified.
+        raise IntakeClosed(message=f"{self.name!r} is not running, and has no store")
+
+    async def get_run(self, run: RunRef) -> RunRecord:
+        await checkpoint()
+        return self._record_of(self._find(run))
+
+    async def wait_for_end(self, run: RunRef) -> RunRecord:
+        await checkpoint()
+        found = self._find(run)
+        while (found := found.joined or found).state not in FINAL:
+            await self._consumer.awaited.setdefault(found, trio.Event()).wait()
+        return self._record_of(found)
+
+    async def cancel(self, run: RunRef) -> bool:
+        await checkpoint()
+        consumer = self._consumer
+        now = consumer.now()
+        was_open = consumer.scheduler.cancel(self._find(run), ON_REQUEST, now)
+        consumer.changed()
+        return was_open
+
+    async def retry(self, run: RunRef) -> int:
+        await checkpoint()
+        found, consumer = self._find(run), self._consumer
+        if consumer.closed:
+            raise IntakeClosed(message="its ambient agent has stopped, and has no store")
+        consumer.scheduler.retry(found, now := consumer.now())
+        consumer.table.reopen(found)
+        consumer.counters.accepted += found.size  # as with a store: the failure stays counted
+        if found.state == INCOMING:
+            labelled = attrs.evolve(found)
+            is_accepted = consumer.classifier.classify(labelled)
+            consumer.scheduler.classify(found, labelled if is_accepted else None, now)
+        consumer.changed()
+        return found.number
+
+    async def discard(self, run: RunRef) -> None:
+        await checkpoint()
+        found, consumer = self._find(run), self._consumer
+        if found.state == DEAD:
+            consumer.table.reopen(found)
+        consumer.scheduler.discard(found, trio.current_time())
+        consumer.counters.cancelled -= found.size  # its triggers were counted already, as failed
+
+    async def search(self, search: Search) -> RunPage:
+        await checkpoint()
+        found: dict[int, RunState] = {}
+        newest_first = reversed(self._consumer.table.runs.copy().items())
+        for index, (run_id, run) in enumerate(newest_first, 1):
+            if not index % _SEARCHED_PER_CHECKPOINT:
+                await checkpoint()
+            # A batch is also listed under its members' ids, which are passed over.
+            if run.id == run_id and _matches(run, search):
+                found[run.number] = run
+                if len(found) > search.limit:
+                    break
+        numbers, older = search.page_of(list(found), None)
+        return RunPage([self._record_of(found[number]) for number in numbers], older)
+
+    async def events_of(self, run: RunRecord) -> list[Event]:
+        await checkpoint()
+        return []
+
+    async def statistics(self) -> QueueStatistics:
+        await checkpoint()
+        table = self._consumer.table
+        oldest = next((run for run in table.runs.values() if run.state not in FINAL), None)
+        age = None if oldest is None else trio.current_time() - oldest.accepted_at
+        return queue_statistics(table.totals, age)
+
+    async def throughput(self, seconds: float = 900.0) -> Throughput:
+        check_period(seconds)
+        await checkpoint()
+        table, epoch = self._consumer.table, self._consumer.epoch
+        times = [epoch + (run.finished_at or 0.0) for run in table.finished if run.state != DEAD]
+        now = epoch + trio.current_time()
+        return throughput_of(times, now - seconds, now, is_all=not table.has_expired_runs)
+
+    async def spending(self) -> Spending:
+        await checkpoint()
+        return Spending(self._used("tokens"), self._used("usd") / NANO)
+
+    async def find_approvals(self, limit: int, run_id: str | None) -> list[FoundApproval]:
+        await checkpoint()
+        approvals, now = self._consumer.table.approvals, trio.current_time()
+        if run_id is not None:
+            found = approvals.get(self._find(run_id), [])[:limit]
+        else:
+            every = (each for its in approvals.values() for each in its)
+            still_open = (each for each in every if each.status_at(now) == OPEN)
+            found = heapq.nsmallest(limit, still_open, lambda each: each.ticket)
+        return list(map(self._consumer.found, found))
+
+    async def find_approval(self, approval_id: str) -> FoundApproval:
+        await checkpoint()
+        return self._consumer.found(self._find_approval(approval_id)[1])
+
+    async def decide(self, approval_id: str, decision: Decision) -> FoundApproval:
+        await checkpoint()
+        consumer = self._consumer
+        now = consumer.now()
+        run, _ = self._find_approval(approval_id)
+        decided = consumer.scheduler.decide(run, approval_id, decision, now)
+        consumer.changed()
+        return consumer.found(decided)
+
+    def _find(self, run: RunRef) -> RunState:
+        runs, found = self._consumer.table.runs, None
+        if isinstance(run, RunState):
+            found = run
+        elif isinstance(run, str):
+            found = runs.get(run)
+        else:
+            found = next((each for each in runs.values() if each.number == run), None)
+        if found is None:
+            raise not_found(run)
+        return found.joined or found
+
+    def _find_approval(self, approval_id: str) -> tuple[RunState, ApprovalState]:
+        for run, approvals in self._consumer.table.approvals.items():
+            for approval in approvals:
+                if approval.id == approval_id:
+                    return run, approval
+        raise approval_not_found(approval_id)
+
+    def _record_of(self, run: RunState) -> RunRecord:
+        wait = self._consumer.scheduler.waiting_for(run, trio.current_time())
+        return as_record(run, self.name, wait, self._consumer.epoch)
+
+    def _used(self, measure: str) -> int:
+        window = self._consumer.table.window(scope_of(measure, None))
+        expired = bisect.bisect(window.entries, trio.current_time(), key=lambda e: e.expires_at)
+        return window.used_from(window.entries[expired]) if expired < len(window.entries) else 0
+
+
+def _matches(run: RunState, search: Search) -> bool:
+    return (
+        run.number < search.below
+        and (search.status is None or run.state in search.states)
+        and search.key in (None, run.key)
+        and search.tenant in (None, run.tenant)
+        and any(search.source in (None, each.source) for each in run.triggers)
+        and any(search.trigger_id in (None, str(each.id)) for each in run.triggers)
+    )

@@ -1,0 +1,205 @@
+"""One attempt: its work, in a cancel scope of its own, and then its ending."""
+
+import json
+import logging
+import math
+import traceback
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+
+import attrs
+import trio
+
+from .._containment import Contained, end_abandoned_nurseries
+from .._nursery import leaves, unwrap
+from ..agents.steering import steering_error
+from ..errors import AmbientError, Defer, Suspend, describe_error, without_stand_in
+from ..queue.classifier import Classifier
+from ..queue.interface import Attempt
+from ..queue.states import BY_WRAPPER, Ending, Outcome
+from ..queue.statistics import Counters, describe
+from ..run.outputs import RunOutput
+from ..run.retry import Retry
+from ..run.run import Host, Run, active_run
+from .metering import BudgetSpent
+
+logger = logging.getLogger("trio_ambient.runtime")
+
+Work = Callable[[Run], Awaitable[object]]
+"""Does one attempt, and returns its result."""
+
+RunWrapper = Callable[[Run], AbstractContextManager[object]]
+
+MAX_RESULT_BYTES = 2**20
+_MAX_TRACEBACK = 8000
+_NO_RESULT = Ending(Outcome.COMPLETED)
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+class RunTimedOut(AmbientError, trio.TooSlowError):
+    """The error of an attempt that was cancelled for outlasting ``timeout``."""
+
+
+@attrs.frozen(kw_only=True)
+class Attempts:
+    host: Host
+    work: Work
+    classifier: Classifier
+    timeout: float | None
+    retry: Retry | None
+    wrappers: Sequence[RunWrapper]
+    counters: Counters
+
+    async def perform(self, attempt: Attempt) -> bool:
+        """Do a claimed attempt's work and settle it, whatever happens.
+
+        Only a shutdown and Ctrl-C get out. Returns whether the calling task is fit for another
+        attempt, which it is not if this one left a nursery open in it.
+        """
+        active_run.set(run := Run(attempt, self.host))
+        is_plain = not (self.timeout or self.wrappers or attempt.run.unclassified or attempt.error)
+        ending = error = None
+        try:
+            with Contained(attempt.scope):
+                await trio.lowlevel.checkpoint_if_cancelled()
+                result = await (self.work if is_plain else self._work_in_wrappers)(run)
+                ending = _NO_RESULT if result is None else self._completion(attempt, result)
+        except BaseException as raised:
+            is_task_sound = not await end_abandoned_nurseries()
+            passing, error = _split(raised)
+            last = self._settle(run, self._early_ending(run, error), error)
+            if passing is not None:
+                raise passing from None
+        else:
+            is_task_sound = True
+            last = self._settle(run, ending or self._early_ending(run, None), None)
+        if last is not None:
+            await self._wait_to_report(last)
+        return is_task_sound
+
+    async def _work_in_wrappers(self, run: Run) -> object:
+        with ExitStack() as stack:
+            for wrapper in self.wrappers:
+                stack.enter_context(wrapper(run))
+            try:
+                return await self._work_in_time(run)
+            except BaseException as error:
+                was_cancelled = isinstance(unwrap(error), trio.Cancelled)
+                raise
+        if was_cancelled:
+            # A wrapper's own scope caught that. End as any other cancelled run does.
+            run._attempt.stop(BY_WRAPPER)
+            await trio.lowlevel.checkpoint()
+        return None
+
+    async def _work_in_time(self, run: Run) -> object:
+        if run._attempt.error is not None:
+            raise run._attempt.error
+        if run._attempt.run.unclassified:
+            self._raise_classification_error(run._attempt)
+        with Contained(trio.move_on_after(self.timeout or math.inf)):
+            return await self.work(run)
+        raise RunTimedOut(
+            "agent.ambient.run_timeout", f"the run outlasted its timeout of {self.timeout} s"
+        )
+
+    def _raise_classification_error(self, attempt: Attempt) -> None:
+        self.classifier.label(attrs.evolve(attempt.run))
+        # The user's function raised on arrival, but not now. Fail all the same: the run was queued
+        # with no key, so it could overlap another of its key.
+        raise AmbientError(
+            "agent.ambient.unclassified",
+            f"a function of this trigger raised when it arrived: {attempt.run.note}",
+        )
+
+    def _settle(self, run: Run, ending: Ending, error: BaseException | None) -> RunOutput | None:
+        """Returns the attempt's last output, if the outputs had no room for it."""
+        attempt, outputs = run._attempt, self.host.outputs
+        attempt.outcome = ending.outcome
+        attempt.consumer.settle(attempt, ending)
+        if not outputs.wanted:
+            return None
+        error = error if ending.outcome is Outcome.FAILED else None
+        last = RunOutput(run.trigger, None, error, attempt.number, ending.outcome, run.id)
+        return None if outputs.offer(last) else last
+
+    async def _wait_to_report(self, last: RunOutput) -> None:
+        with trio.move_on_after(self.timeout or math.inf) as wait:
+            await self.host.outputs.send(last)
+        if wait.cancelled_caught:
+            logger.warning("the outcome of %r was dropped: outputs are not read", last.trigger.id)
+
+    def _completion(self, attempt: Attempt, result: object) -> Ending:
+        """The work is done even if its result cannot be kept: to fail would repeat it."""
+        try:
+            text = _encode(result)
+            if len(text) <= MAX_RESULT_BYTES:
+                return Ending(Outcome.COMPLETED, text)
+            why = f"as JSON it has {len(text):,} bytes, and the limit is {MAX_RESULT_BYTES:,}"
+        except Exception as error:
+            why = f"it is not JSON ({describe_error(error)})"
+        logger.error("%s completed, but its result was not kept: %s", self._name(attempt), why)
+        return Ending(Outcome.COMPLETED, note=f"its result was not kept: {why}")
+
+    def _early_ending(self, run: Run, error: BaseException | None) -> Ending:
+        """For an attempt that raised ``error`` or, with no error, was cancelled."""
+        attempt = run._attempt
+        name, why = self._name(attempt), attempt.stopped
+        if error is None:
+            logger.info("%s was cancelled: %s", name, why or "stop")
+            return Ending(Outcome.CANCELLED, note=BY_WRAPPER if why == BY_WRAPPER else None)
+        stop = steering_error([error])
+        if isinstance(stop, Defer):
+            reason = "budget" if isinstance(stop, BudgetSpent) else "delay"
+            logger.info("%s was deferred for %.1f s (%s)", name, stop.seconds, reason)
+            known = run._follow_up_ids.by_payload if run._follow_up_ids else None
+            return Ending(Outcome.DEFERRED, wait=stop.seconds, reason=reason, follow_ups=known)
+        if isinstance(stop, Suspend):
+            logger.info("%s is suspended", name)
+            return Ending(Outcome.SUSPENDED, wait=stop.seconds)
+        return self._failure(attempt, error)
+
+    def _failure(self, attempt: Attempt, error: BaseException) -> Ending:
+        name, retry_in, shown = self._name(attempt), self._retry_in(attempt, error), _repr(error)
+        if retry_in is None:
+            logger.error("%s failed: %s", name, shown, exc_info=error)
+        else:
+            self.counters.retries += 1
+            logger.warning("%s failed: %s; retrying in %.1f s", name, shown, retry_in)
+        summary = "".join(traceback.format_exception_only(error)).strip()[:_MAX_TRACEBACK]
+        lines = "".join(traceback.format_exception(error))[-_MAX_TRACEBACK:]
+        return Ending(Outcome.FAILED, wait=retry_in, error=summary, traceback=lines)
+
+    def _retry_in(self, attempt: Attempt, error: BaseException) -> float | None:
+        if self.retry is None or attempt.stopped or attempt.run.unclassified or attempt.error:
+            return None
+        try:
+            return self.retry.delay_after(attempt.run.attempts_that_count, error)
+        except KeyboardInterrupt:
+            raise
+        except BaseException:  # `on` never awaits, so this is not a cancellation
+            logger.exception("Retry's `on` raised, so %s is not retried", describe(attempt.run))
+            return None
+
+    def _name(self, attempt: Attempt) -> str:
+        run = attempt.run
+        return f"{self.host.name!r}, attempt {attempt.number} at {describe(run)} (run {run.id}),"
+
+
+def _split(raised: BaseException) -> tuple[BaseException | None, BaseException | None]:
+    """What must get past the attempt, a shutdown or Ctrl-C; and the attempt's own error."""
+    kinds = (trio.Cancelled, KeyboardInterrupt)
+    passing = [leaf for leaf in leaves(raised) if isinstance(leaf, kinds)]
+    if isinstance(raised, BaseExceptionGroup):
+        own: BaseException | None = raised.split(kinds)[1]
+    else:
+        own = None if passing else raised
+    first = min(passing, key=lambda leaf: isinstance(leaf, trio.Cancelled), default=None)
+    return first, None if own is None else unwrap(without_stand_in(unwrap(own)))
+
+
+def _repr(error: BaseException) -> str:
+    try:
+        return repr(error)
+    except Exception:
+        return describe_error(error)
