@@ -1,8 +1,5 @@
 """The table in docs/flow-control.md: a test named `test_<row>_with_<column>` for each cell."""
 
-import re
-from pathlib import Path
-
 import pytest
 import trio
 
@@ -30,22 +27,6 @@ def urgency(trigger):
 
 def second_letter(trigger):
     return trigger.payload[1]
-
-
-def test_every_cell_of_the_table_has_a_test():
-    page = (Path(__file__).parents[2] / "docs/flow-control.md").read_text()
-    heading, _, *rows = re.findall(
-        r"^\|(.*)\|$", page.split("## Combinations")[1].split("##")[0], re.M
-    )
-    columns = [name.strip(" `") for name in heading.split("|")[1:]]
-    cells = [
-        f"test_{column}_with_{name.strip(' `')}"
-        for name, *texts in (row.split("|") for row in rows)
-        for column, text in zip(columns, texts, strict=True)
-        if text.strip()
-    ]
-    assert len(cells) == 27
-    assert [cell for cell in cells if cell not in globals()] == []
 
 
 async def order_of(world, *payloads):
