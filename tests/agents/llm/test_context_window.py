@@ -171,7 +171,9 @@ async def test_a_summary_keeps_every_fact_and_is_seldom_made(window, small, opti
 
 
 @pytest.mark.parametrize(
-    "failure", [RuntimeError("down"), "", Event(finish_reason="OTHER")], ids=str
+    "failure",
+    [RuntimeError("down"), "", Event(finish_reason="OTHER")],
+    ids=["error", "empty", "ended"],
 )
 async def test_a_turn_runs_if_its_summary_fails_and_the_next_catches_up(failure, caplog):
     async def summarize(request):
