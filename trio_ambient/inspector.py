@@ -46,11 +46,13 @@ class Inspector:
         key: str | None = None,
         tenant: str | None = None,
         trigger_id: str | None = None,
+        short_id: str | None = None,
         before: int | None = None,
         limit: int = 50,
+        brief: bool = False,
     ) -> RunPage:
         """A page of the runs that pass every filter, as ``Store.find_runs`` gives."""
-        search = Search(status, source, key, tenant, trigger_id, before, limit)
+        search = Search(status, source, key, tenant, trigger_id, before, limit, short_id, brief)
         return await self._queue.search(search)
 
     async def get_run(self, number: int | str) -> RunRecord:
@@ -88,7 +90,7 @@ class Inspector:
         return await self._queue.statistics()
 
     async def throughput(self, seconds: float = 900.0) -> Throughput:
-        """The runs that finished lately, as ``StoreQueue.throughput`` gives."""
+        """The runs that completed lately, as ``StoreQueue.throughput`` gives."""
         return await self._queue.throughput(seconds)
 
     async def spending(self) -> Spending:

@@ -24,7 +24,7 @@ def test_the_overview_is_live_and_keeps_the_focus(scene, page):
     assert scene.call(scene.client.put, scene.webhook.url).status_code == 405
     shows(page, "Refused: 1 method not allowed")
     expect(page.get_by_label("jobs")).to_contain_text("Dead1")
-    for text in ("1 finished", "1,000 of 50,000", "$0.12 of $2.00", "Needs a person"):
+    for text in ("1 completed", "1,000 of 50,000", "$0.12 of $2.00", "Needs a person"):
         shows(page, text)
     expect(link).to_be_focused()
 

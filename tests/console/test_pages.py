@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+from datetime import UTC, datetime, timedelta
 from functools import partial
 
 import trio
@@ -58,6 +59,126 @@ async def test_finding_by_trigger_id_number_and_tenant():
         assert listed(await scene.client.get("/runs", params={"find": "#1"})) == [wanted, namesake]
         page = await scene.client.get("/runs", params={"find": "#1", "queue": "support"})
         assert page.url.path == f"/runs/{namesake}"
+
+
+async def test_a_run_is_found_by_the_short_id_that_lists_show(location_or_none, monkeypatch):
+    monkeypatch.setattr("trio_ambient.stores.queue.inspection._MAX_IDS_READ", 3)
+    async with open_agent(nothing, store=location_or_none) as (ambient, client):
+        oldest, *_, sent = await ambient.submit_many(range(11), ids=[None] * 10 + ["abcdef12"])
+        shown = re.findall(r'class="mono id"[^>]*>(\w+)<', (await client.get("/runs")).text)[-1]
+        assert (await client.get("/runs", params={"find": shown})).url.path == f"/runs/{oldest.id}"
+        assert listed(await client.get("/runs", params={"find": "abcdef12"})) == [sent.id]
+        for filters in ({"trigger_id": "abcdef12"}, {"source": "elsewhere"}):
+            assert listed(await client.get("/runs", params={"short_id": shown, **filters})) == []
+        assert (await client.get("/runs?short_id=%25")).status_code == 400
+
+
+async def test_a_list_reads_only_the_start_of_payloads_and_results(location):
+    async def echo_or_fail(triggers):
+        if isinstance(triggers[0].payload, dict):
+            raise ValueError("no")
+        return triggers[0].payload
+
+    long = "größer " * 20_000
+    async with open_agent(echo_or_fail, store=location, batch=ta.Batch(20)) as (ambient, client):
+        await ambient.submit_many([long] * 20, ids=[f"{'é' * n * 5}." for n in range(20)])
+        await ambient.submit_many([{"text": long}] * 20)
+        await until_totals(ambient.inspector, completed=1, dead=1)
+        runs = (await ambient.inspector.find_runs(brief=True)).runs
+        assert [len(run.triggers) for run in runs] == [20, 20]
+        assert sum(len(str(each.payload)) for run in runs for each in run.triggers) < 10_000
+        assert len(runs[1].result) < 5000
+        page = text_of(await client.get("/runs"))
+        assert "submit \N{MULTIPLICATION SIGN}20" in page and "größer größer" in page
+        for query in ("all=1", f"run={runs[0].id}"):
+            page = text_of(await client.get(f"/dead-letters/retry?{query}"))
+            assert re.search('{"text": ?"größer größer', page)
+
+
+async def test_the_inbox_has_pages_and_a_choice_of_queue(location_or_none):
+    async with open_scene(location_or_none) as scene:
+        refund = await scene.refund()
+        await scene.jobs.submit_many({"ask": n} for n in range(104))
+        await until_totals(scene.jobs.inspector, suspended=104)
+        for path, count in (("/approvals", 105), ("/approvals?queue=jobs", 104)):
+            found = []
+            while path:
+                page = await scene.client.get(path)
+                found += re.findall(r'<li id="([^"]+)"', page.text)
+                path = link_in(page, "Newer")
+            assert len(found) == len(set(found)) == count
+            assert (refund.id in found) == (count == 105)
+            assert link_in(page, "Older").endswith("skip=50")
+
+
+async def test_the_overview_counts_no_discard_as_work_and_no_running_run_as_waiting(
+    location_or_none,
+):
+    async with open_scene(location_or_none) as scene:
+        await scene.job("completed")
+        await scene.jobs.inspector.discard(await scene.job("dead", fail="no"))
+        await scene.job("running", hold=1, key="k")
+        page = text_of(await scene.client.get("/"))
+        assert "1 completed" in page and "Cancelled 1" in page
+        assert page.count("Oldest wait \N{EN DASH}") == 2
+        await scene.job("pending", key="k")
+        counts = await scene.jobs.inspector.statistics()
+        assert 0 <= counts.oldest_wait < counts.oldest_age
+
+
+async def test_a_run_that_was_told_to_stop_says_so_until_it_has(location_or_none):
+    async def slow_to_stop(trigger):
+        started.set()
+        with trio.move_on_after(30, shield=True):
+            await released.wait()
+        await trio.sleep_forever()
+
+    started, released = trio.Event(), trio.Event()
+    async with open_agent(slow_to_stop, store=location_or_none) as (ambient, client):
+        handle = await ambient.submit(1)
+        await started.wait()
+        await handle.cancel()
+        page = text_of(await client.get(f"/runs/{handle.id}"))
+        assert "told to stop (cancelled on request)" in page and "Cancel run" not in page
+        assert "stopping" in text_of(await client.get("/runs"))
+        released.set()
+        await until(handle, "cancelled")
+        assert "told to stop" not in (await client.get(f"/runs/{handle.id}")).text
+
+
+HOLDER = """
+import sys, trio, trio_ambient as ta
+
+async def hold(trigger):
+    print("holding", flush=True)
+    await trio.sleep_forever()
+
+async def main():
+    async with ta.open_store(sys.argv[1]) as store:
+        await ta.AmbientAgent.from_handler(hold, queue=store.queue("held")).run()
+
+trio.run(main)
+"""
+
+
+async def test_a_run_whose_worker_is_dead_does_not_say_running(location, nursery):
+    ahead = timedelta()
+    async with (
+        ta.open_store(location, clock=lambda: datetime.now(UTC) + ahead) as store,
+        mounted(Console(store=store)) as client,
+    ):
+        handle = await store.queue("held").submit(1)
+        start = partial(trio.run_process, stdout=subprocess.PIPE, check=False)
+        worker = await nursery.start(start, [sys.executable, "-c", HOLDER, str(location)])
+        assert b"holding" in await worker.stdout.receive_some()
+        assert "badge running" in (await client.get("/runs")).text
+        worker.kill()
+        await worker.wait()
+        ahead = timedelta(minutes=1)
+        for path in ("/runs", f"/runs/{handle.id}"):
+            page = await client.get(path)
+            assert "badge running" not in page.text
+            assert "Its worker has died or stalled" in page.text
 
 
 async def nothing(trigger):

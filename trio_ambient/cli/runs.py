@@ -44,7 +44,7 @@ def _row(run: RunRecord) -> list[object]:
 @click.option("-n", "--limit", type=click.IntRange(1, 10_000), default=50, show_default=True)
 async def runs(store: Store, as_json: bool, **choice: Any) -> list[str]:
     """List runs, newest first."""
-    found = await store.runs(**choice)
+    found = (await store.find_runs(**choice, brief=not as_json)).runs
     if as_json:
         return [json_line(attrs.asdict(run)) for run in found]
     heading = ["RUN", "QUEUE", "STATUS", "ATTEMPTS", "ACCEPTED", "SOURCE", "ID"]

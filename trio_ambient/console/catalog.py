@@ -93,7 +93,7 @@ class Catalog:
         *,
         at_least: int = 1,
     ) -> tuple[list[RunRecord], PageCursor | None]:
-        """The newest of all locations, and the cursor of the next page if there is one.
+        """The newest of all locations, in brief, and the cursor of the next page if there is one.
 
         A queue checks combined filters a stretch at a time. This goes on to the next stretch until
         it has ``at_least`` runs, or its time is up.
@@ -170,4 +170,4 @@ async def _page(
         return RunPage([], None)
     if not isinstance(location.runs, Store):
         filters.pop("queue", None)
-    return await location.runs.find_runs(**filters, before=before, limit=limit)
+    return await location.runs.find_runs(**filters, before=before, limit=limit, brief=True)

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from .formats import as_json, visible
 from .page import parse_json
+from .schemas import part, resolved, without_null
 
 _MAX_FIELDS = 200
 _MAX_DEPTH = 4
@@ -72,8 +73,8 @@ class Field(NamedTuple):
 
 
 def fields_of(schema: Mapping[str, Any], args: Mapping[str, Any]) -> list[Field]:
-    found = list(_fields_in(schema, _resolved(schema, schema), args, ()))
-    is_described = isinstance(_resolved(schema, schema).get("properties"), dict)
+    found = list(_fields_in(schema, resolved(schema, schema), args, ()))
+    is_described = isinstance(resolved(schema, schema).get("properties"), dict)
     return found if is_described and len(found) <= _MAX_FIELDS else [Field((), "json", args, {})]
 
 
@@ -104,9 +105,9 @@ def _fields_in(
     args: Mapping[str, Any],
     path: tuple[str, ...],
 ) -> Iterator[Field]:
-    properties, required = _part(schema, "properties", dict), _part(schema, "required", list)
+    properties, required = part(schema, "properties", dict), part(schema, "required", list)
     for name in dict.fromkeys([*properties, *args]):
-        inner, is_nullable = _without_null(root, properties.get(name))
+        inner, is_nullable = without_null(root, properties.get(name))
         value = args.get(name, _ABSENT)
         if isinstance(value, dict) and inner.get("properties") and len(path) < _MAX_DEPTH:
             yield from _fields_in(root, inner, value, (*path, name))
@@ -134,30 +135,7 @@ def _kind(
 def _choices_in(schema: Mapping[str, Any]) -> list[Any]:
     if "const" in schema:
         return [schema["const"]]
-    return [True, False] if schema.get("type") == "boolean" else list(_part(schema, "enum", list))
-
-
-def _without_null(root: Mapping[str, Any], schema: object) -> tuple[Mapping[str, Any], bool]:
-    """``X | None`` as ``X``, and whether it was that."""
-    outer = _resolved(root, schema)
-    options = _part(outer, "anyOf", list) or [{"type": t} for t in _part(outer, "type", list)]
-    others = [each for each in options if each != {"type": "null"}]
-    if len(others) == 1 and len(options) == 2:
-        return {**outer, **_resolved(root, others[0])}, True
-    return outer, False
-
-
-def _resolved(root: Mapping[str, Any], schema: object) -> Mapping[str, Any]:
-    """Follows a ``$ref`` to the schema's own ``$defs``. Any other ends as a JSON field."""
-    if not isinstance(schema, dict):
-        return {}
-    target = _part(root, "$defs", dict).get(str(schema.get("$ref")).removeprefix("#/$defs/"))
-    return {**target, **schema} if isinstance(target, dict) else schema
-
-
-def _part(schema: Mapping[str, Any], keyword: str, kind: type) -> Any:
-    """A schema may come from another program, so a part of the wrong type counts as empty."""
-    return found if isinstance(found := schema.get(keyword), kind) else kind()
+    return [True, False] if schema.get("type") == "boolean" else list(part(schema, "enum", list))
 
 
 def _json_text(value: object) -> str:

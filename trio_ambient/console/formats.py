@@ -8,6 +8,8 @@ from datetime import UTC, datetime
 from urllib.parse import quote, urlencode
 
 from ..queue.records import WaitingFor
+from ..run.approval import Approval
+from .schemas import with_defaults
 
 # Characters that would hide or reorder what a person is asked to approve, or are not UTF-8.
 _INVISIBLE = re.compile(
@@ -46,9 +48,11 @@ def brief(value: object, limit: int = 120) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
-def short_id(run_id: str) -> str:
-    """Its end, since ids of about the same time start alike."""
-    return run_id[-8:]
+def as_run(approval: Approval) -> object:
+    """The arguments that the tool gets. An edit may have left out some that have a default."""
+    schema = approval.parameters or {}
+    edited = approval.edited_args
+    return approval.args if edited is None else with_defaults(schema, schema, edited)
 
 
 def in_words(waiting: WaitingFor) -> str:

@@ -17,6 +17,7 @@ from starlette.datastructures import ImmutableMultiDict
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
+from ..queue.records import short_id
 from . import formats
 from .catalog import Catalog
 
@@ -54,6 +55,7 @@ class Renderer:
         )
         self._environment.filters.update(
             as_json=formats.as_json,
+            as_run=formats.as_run,
             as_text=formats.as_text,
             brief=formats.brief,
             dollars=formats.dollars,
@@ -61,7 +63,7 @@ class Renderer:
             in_words=formats.in_words,
             rate=formats.rate,
             relative=formats.relative,
-            short_id=formats.short_id,
+            short_id=short_id,
             ticks=formats.ticks,
             number="{:,}".format,
             from_millis=lambda millis: datetime.fromtimestamp(millis / 1000, UTC),

@@ -142,9 +142,9 @@ class Queue(Inlet, ABC):
 
     @abstractmethod
     async def throughput(self, seconds: float = 900.0) -> Throughput:
-        """The runs that finished in the last ``seconds``.
+        """The runs that completed in the last ``seconds``.
 
-        Only the latest 5,000 are counted: on a busier queue, the period is as short as theirs.
+        Only the latest 5,000 to end are read: on a busier queue, the period is as short as theirs.
         """
 
     @abstractmethod

@@ -1,7 +1,8 @@
 """Runs and queues as users see them."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import attrs
 from ..errors import AmbientError
 from ..events import TriggerEvent
 from ..usage import Usage
-from .states import COMPLETED, FINAL, STATES_BY_STATUS, STATUS_OF, RunState
+from .states import COMPLETED, FINAL, OPEN, RUNNING, STATES_BY_STATUS, STATUS_OF, RunState
 from .table import Totals
 
 PER_TRIGGER_PREFIX = "trigger:"
@@ -33,7 +34,8 @@ class WaitingFor:
 
     Attributes:
         reason: ``delay``, ``retry``, ``debounce``, ``batch``, ``key``, ``tenant``, ``throttle``,
-            ``budget``, ``approval`` or ``slot``.
+            ``budget``, ``approval`` or ``slot``; or ``worker`` for a running one
+            whose lease has run out.
         until: When the wait ends, if that is known.
         run_id: For ``key``, the run at the head of its line.
     """
@@ -58,6 +60,7 @@ _IN_WORDS = {
     "budget": "out of budget",
     "approval": "waiting for a person",
     "slot": "waiting for a free slot",
+    "worker": "its worker has died or stalled, so it waits for one to take it back",
 }
 
 
@@ -105,6 +108,7 @@ class RunRecord:
         not_before: When its delay, or other timed wait, ends.
         worker: The process that made its latest attempt.
         waiting_for: Why it is not running, or ``None`` if it is running or has ended.
+        stop_reason: Why it has been told to stop, while it is still running.
     """
 
     number: int
@@ -127,6 +131,7 @@ class RunRecord:
     not_before: datetime | None = None
     worker: str | None = None
     waiting_for: WaitingFor | None = None
+    stop_reason: str | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -142,6 +147,7 @@ class QueueStatistics:
         skipped: Ended by flow control.
         oldest_age: Seconds since the oldest open run was accepted, or ``None`` if none is open.
         suspended: Waiting for a person.
+        oldest_wait: As ``oldest_age``, of the open runs that are not running.
     """
 
     pending: int
@@ -152,14 +158,19 @@ class QueueStatistics:
     skipped: int
     oldest_age: float | None
     suspended: int = 0
+    oldest_wait: float | None = None
 
 
-def queue_statistics(totals: Totals, oldest_age: float | None) -> QueueStatistics:
+def queue_statistics(
+    totals: Totals, age_of_oldest: Callable[[Sequence[str]], float | None]
+) -> QueueStatistics:
     counts = {
         status: sum(totals.counts[state] for state in states)
         for status, states in STATES_BY_STATUS.items()
     }
-    return QueueStatistics(**counts, oldest_age=oldest_age)
+    wait = age_of_oldest([state for state in OPEN if state != RUNNING])
+    ages = [age for age in (wait, age_of_oldest([RUNNING])) if age is not None]
+    return QueueStatistics(**counts, oldest_age=max(ages, default=None), oldest_wait=wait)
 
 
 def session_id_of(run: RunState) -> str:
@@ -200,6 +211,7 @@ def as_record(run: RunState, queue: str, wait: Wait | None, epoch: float = 0.0) 
         usage=Usage(run.input_tokens, run.output_tokens, run.usd),
         worker=run.worker,
         waiting_for=wait and WaitingFor(wait.reason, date_if_any(wait.until), wait.run_id),
+        stop_reason=run.stop if run.state == RUNNING else None,
     )
 
 
@@ -242,7 +254,7 @@ class RunPage:
 
 @attrs.frozen
 class Throughput:
-    """How many runs finished in each of 30 equal parts of a period. Dead letters are left out.
+    """How many runs completed in each of 30 equal parts of a period.
 
     Attributes:
         since: The start of the period.
@@ -279,12 +291,16 @@ class Search:
     trigger_id: str | None = None
     before: int | None = None
     limit: int = 50
+    short_id: str | None = None
+    brief: bool = False
 
     def __attrs_post_init__(self) -> None:
         if self.status is not None and self.status not in STATES_BY_STATUS:
             raise ValueError(f"status is one of {list(STATES_BY_STATUS)}, not {self.status!r}")
         if self.before is not None and not 0 < self.before < 2**63:
             raise ValueError(f"before is the number of a run, not {self.before!r}")
+        if self.short_id is not None and not is_short_id(self.short_id):
+            raise ValueError(f"short_id is the last 8 digits of an id, not {self.short_id!r}")
         check_limit(self.limit)
 
     @property
@@ -302,6 +318,15 @@ class Search:
         return matches, reached
 
 
+def short_id(run_id: str) -> str:
+    """Its end, since ids of about the same time start alike."""
+    return run_id[-8:]
+
+
+def is_short_id(text: str) -> bool:
+    return re.fullmatch("[0-9a-f]{8}", text) is not None
+
+
 def check_limit(limit: int) -> None:
     if limit < 1:
         raise ValueError(f"limit must be positive, not {limit!r}")
@@ -312,12 +337,14 @@ def check_period(seconds: float) -> None:
         raise ValueError(f"seconds must be positive, and a year at most, not {seconds!r}")
 
 
-def throughput_of(times: Sequence[float], since: float, now: float, *, is_all: bool) -> Throughput:
-    """``times`` are when runs finished. If some are missing, the period starts at the oldest."""
-    if times and not is_all:
-        since = max(since, min(*times, now - 0.001))
+def throughput_of(
+    ends: Sequence[tuple[float, str]], since: float, now: float, *, is_all: bool
+) -> Throughput:
+    """``ends`` has when and how runs ended. If some are missing, the period starts at the first."""
+    if ends and not is_all:
+        since = max(since, min(min(ends)[0], now - 0.001))
     counts = [0] * _BUCKETS
-    for time in times:
-        if time >= since:
+    for time, state in ends:
+        if time >= since and state == COMPLETED:
             counts[min(int(_BUCKETS * (time - since) / (now - since)), _BUCKETS - 1)] += 1
     return Throughput(as_date(since), as_date(now), tuple(counts))

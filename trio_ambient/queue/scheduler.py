@@ -34,6 +34,7 @@ from .states import (
     FailedAttempt,
     RunState,
     after_attempt,
+    has_lost_worker,
 )
 from .table import RunTable, scope_of
 from .transitions import Transitions
@@ -238,7 +239,7 @@ class Scheduler:
     def waiting_for(self, run: RunState, now: float) -> Wait | None:
         """Why a run is not running. It needs no flow control, so any process can tell."""
         if run.state == RUNNING or run.state in FINAL:
-            return None
+            return Wait("worker") if has_lost_worker(run, now) else None
         if run.not_before is not None and now < run.not_before:
             return Wait(run.reason or "delay", run.not_before)
         if run.state == BLOCKED and (blocker := self._transitions.blocker_of(run)):

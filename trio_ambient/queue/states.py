@@ -143,6 +143,11 @@ class RunState:
         )
 
 
+def has_lost_worker(run: RunState, now: float) -> bool:
+    """Such a run is still RUNNING until another worker takes it back."""
+    return run.lease_until is not None and run.lease_until < now
+
+
 class FailedAttempt(NamedTuple):
     attempt: int
     at: float

@@ -94,7 +94,7 @@ class Approval:
             raise _bad_args(f"args must be a JSON object, not a {type(args).__name__}")
         text = as_json(dict(args), "args")
         try:
-            faults = await schema_faults(self.parameters or {}, json.loads(text), formats=True)
+            faults = await schema_faults(self.parameters or {}, json.loads(text), is_edit=True)
         except ImportError:
             raise
         except Exception as error:
@@ -142,26 +142,35 @@ def _bad_args(why: str) -> AmbientError:
 
 
 async def schema_faults(
-    schema: Mapping[str, Any], args: Mapping[str, Any], *, formats: bool = False
+    schema: Mapping[str, Any], args: Mapping[str, Any], *, is_edit: bool = False
 ) -> str:
     """What is wrong with ``args``, or ``""``. Raises if the schema itself cannot be used.
 
-    ``formats`` also checks the likes of ``"format": "date"``. Cancelling abandons the check.
+    A model is told of its mistake and tries again, but a person's edit uses the approval up. So
+    ``is_edit`` also checks formats, and refuses the nested keys that the tool would ignore.
+    Cancelling abandons the check.
     """
-    return await trio.to_thread.run_sync(_faults, schema, args, formats, abandon_on_cancel=True)
+    return await trio.to_thread.run_sync(_faults, schema, args, is_edit, abandon_on_cancel=True)
 
 
-def _faults(schema: Mapping[str, Any], args: Mapping[str, Any], formats: bool) -> str:
+def _faults(schema: Mapping[str, Any], args: Mapping[str, Any], is_edit: bool) -> str:
     try:
         import jsonschema
         import referencing
+        from jsonschema.exceptions import best_match
+
+        if is_edit:
+            from . import edits
     except ModuleNotFoundError as error:
         raise missing_extra("tools", "Checking a call's arguments") from error
     kind = jsonschema.validators.validator_for(schema)
     validator = kind(
-        dict(schema),
+        edits.closed(schema) if is_edit else dict(schema),
         registry=referencing.Registry(),  # empty, so that an MCP server's schema fetches nothing
-        format_checker=kind.FORMAT_CHECKER if formats else None,
+        format_checker=edits.FORMATS if is_edit else None,
     )
-    faults = islice(validator.iter_errors(dict(args)), 10)
-    return "; ".join(f"{'.'.join(map(str, e.path)) or 'args'}: {e.message[:200]}" for e in faults)
+    # Of a union's alternatives, the one that went furthest names the field.
+    faults = [best_match([fault]) for fault in islice(validator.iter_errors(dict(args)), 10)]
+    return "; ".join(
+        f"{'.'.join(map(str, e.absolute_path)) or 'args'}: {e.message[:200]}" for e in faults
+    )

@@ -104,14 +104,18 @@ class Store:
         key: str | None = None,
         tenant: str | None = None,
         trigger_id: str | None = None,
+        short_id: str | None = None,
         before: int | None = None,
         limit: int = 50,
+        brief: bool = False,
     ) -> RunPage:
         """A page of the runs that pass every filter, newest first, with numbers below ``before``.
 
-        ``source`` and ``trigger_id`` match any of a batch's triggers.
+        ``source`` and ``trigger_id`` match any of a batch's triggers. ``short_id`` is the last 8
+        digits of a run's id. ``brief`` is for a list: a long payload or result may be cut to a
+        text, and a trigger is sure to have only its ``source`` and ``id``.
         """
-        search = Search(status, source, key, tenant, trigger_id, before, limit)
+        search = Search(status, source, key, tenant, trigger_id, before, limit, short_id, brief)
         return await self._one_or_all(queue).search(search)
 
     async def dead_letters(self, *, queue: str | None = None) -> list[int]:

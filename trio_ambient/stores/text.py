@@ -28,8 +28,8 @@ def name(text: str) -> str:
 
 
 def readable(name: str) -> str:
-    """The text of a name that was short enough to be kept whole."""
-    return str(json.loads(f'"{name}"'))
+    """The text of a name. One that was too long to be kept whole is given as it is stored."""
+    return name if len(name) > MAX_NAME else str(json.loads(f'"{name}"'))
 
 
 def number(*parts: str) -> int:

@@ -31,6 +31,23 @@ class WithoutTitles(GenerateJsonSchema):
         return False  # a title repeats the name, and costs tokens in every request
 
 
+class _ForParameters(WithoutTitles):
+    """Adds rules that pydantic leaves out, since a person's edit is checked by the schema alone."""
+
+    def decimal_schema(self, schema: Any) -> dict[str, Any]:
+        described = super().decimal_schema(schema)
+        for option in described.get("anyOf", [described]):
+            if option.get("type") == "string":
+                option["format"] = "decimal"
+        return described
+
+    def url_schema(self, schema: Any) -> dict[str, Any]:
+        described = super().url_schema(schema)
+        if schemes := schema.get("allowed_schemes"):
+            described["pattern"] = f"^({'|'.join(schemes).replace('+', '[+]')}):"
+        return described
+
+
 def describe_faults(error: pydantic.ValidationError) -> str:
     """Each bad field and what is wrong with it, without the values."""
     faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
@@ -78,7 +95,7 @@ class Signature:
                 fields[f"arg_{name}"] = _field(parameter, described.get(name))
         try:
             self._model = pydantic.create_model(self.name, __config__={"extra": "forbid"}, **fields)
-            self.schema = self._model.model_json_schema(schema_generator=WithoutTitles)
+            self.schema = self._model.model_json_schema(schema_generator=_ForParameters)
         except pydantic.PydanticUserError as error:
             raise TypeError(f"tool {self.name!r} has a parameter with no JSON form") from error
         del self.schema["title"]

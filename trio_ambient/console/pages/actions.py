@@ -8,12 +8,14 @@ A form that makes something has a random id, from which the new thing's id follo
 import hashlib
 from datetime import UTC, datetime
 
+import attrs
 import trio
 from starlette.responses import Response
 
 from ...errors import AmbientError
-from ...queue.records import RunRecord
-from ..formats import count_of, short_id
+from ...events import TriggerEvent
+from ...queue.records import RunRecord, short_id
+from ..formats import brief, count_of
 from ..page import PageContext, Problem, parse_json
 from .runs import cursor_of, cursor_text, filters_of
 
@@ -59,7 +61,7 @@ async def confirm_dead_letters(ctx: PageContext) -> Response:
         search = ctx.catalog.find_runs(filters, cursor_of(ctx), _AT_ONCE, at_least=_AT_ONCE)
         runs, older = await search
     else:
-        runs = [(await ctx.catalog.run(run_id))[0] for run_id in ticked]
+        runs = [_in_brief((await ctx.catalog.run(run_id))[0]) for run_id in ticked]
         runs = [run for run in runs if run.status == "dead"]
     return await ctx.page(
         "confirm.html",
@@ -69,6 +71,13 @@ async def confirm_dead_letters(ctx: PageContext) -> Response:
         older=cursor_text(older),
         filters=filters,
     )
+
+
+def _in_brief(run: RunRecord) -> RunRecord:
+    """So that only one run's payloads are in memory at a time."""
+    triggers = tuple(TriggerEvent(each.source, None, id=each.id) for each in run.triggers)
+    newest = TriggerEvent(run.trigger.source, brief(run.trigger.payload, 200), id=run.trigger.id)
+    return attrs.evolve(run, trigger=newest, triggers=triggers)
 
 
 async def change_dead_letters(ctx: PageContext) -> Response:

@@ -8,12 +8,21 @@ from ..fields import Field, edited_args, fields_of
 from ..page import PageContext, parse_json
 
 _PAGE_SIZE = 50
+_MAX_SKIPPED = 10_000  # a page reads all that come before it
 
 
 async def inbox(ctx: PageContext) -> Response:
-    found = await ctx.catalog.approvals(ctx.query("queue"), _PAGE_SIZE + 1)
-    queues = sorted({queue.name for queue in await ctx.catalog.queues()})
-    return await ctx.page("inbox.html", approvals=found[:_PAGE_SIZE], queues=queues, after=None)
+    text = ctx.query("skip") or "0"
+    if not text.isdecimal() or (skip := int(text)) > _MAX_SKIPPED:
+        raise ValueError(f"the inbox lists the oldest {_MAX_SKIPPED:,}: choose a queue")
+    found = await ctx.catalog.approvals(ctx.query("queue"), skip + _PAGE_SIZE + 1)
+    return await ctx.page(
+        "inbox.html",
+        approvals=found[skip : skip + _PAGE_SIZE],
+        queues=sorted({queue.name for queue in await ctx.catalog.queues()}),
+        older=max(skip - _PAGE_SIZE, 0) if skip else None,
+        newer=skip + _PAGE_SIZE if len(found) > skip + _PAGE_SIZE else None,
+    )
 
 
 async def show(ctx: PageContext) -> Response:

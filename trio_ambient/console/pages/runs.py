@@ -4,13 +4,13 @@ from contextlib import suppress
 
 from starlette.responses import Response
 
-from ...queue.records import RunRecord
+from ...queue.records import RunRecord, is_short_id
 from ...queue.states import FINAL, STATES_BY_STATUS
 from ..catalog import PageCursor
 from ..page import PageContext, Problem
 
 _PAGE_SIZE = 50
-_FILTERS = ("queue", "status", "source", "key", "tenant", "trigger_id")
+_FILTERS = ("queue", "status", "source", "key", "tenant", "trigger_id", "short_id")
 
 
 def filters_of(ctx: PageContext) -> dict[str, str]:
@@ -35,12 +35,18 @@ async def search(ctx: PageContext) -> Response:
     filters, older = filters_of(ctx), None
     if wanted := (ctx.query("find") or "").strip():
         runs = await _runs_named(ctx, wanted)
+        if not runs and is_short_id(wanted):
+            runs, older = await ctx.catalog.find_runs({"short_id": wanted}, None, _PAGE_SIZE)
+            if older and not runs:  # its time ran out, and a sender's id may have this shape too
+                triggered, _ = await ctx.catalog.find_runs({"trigger_id": wanted}, None, 1)
+                if not triggered:
+                    return ctx.redirect("runs", short_id=wanted, before=cursor_text(older))
         if not runs:
             return ctx.redirect("runs", trigger_id=wanted)
         runs = [run for run in runs if run.queue == filters.get("queue")] or runs
         if len(runs) == 1:
             return ctx.redirect("runs", runs[0].id)
-        filters = {}
+        filters, older = {}, None
     else:
         runs, older = await ctx.catalog.find_runs(filters, cursor_of(ctx), _PAGE_SIZE)
     names = {queue.name for queue in await ctx.catalog.queues()}

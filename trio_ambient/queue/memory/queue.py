@@ -25,6 +25,7 @@ from ..records import (
     check_period,
     not_found,
     queue_statistics,
+    short_id,
     throughput_of,
 )
 from ..scheduler import NANO
@@ -122,17 +123,21 @@ class MemoryQueue(Queue):
     async def statistics(self) -> QueueStatistics:
         await checkpoint()
         table = self._consumer.table
-        oldest = next((run for run in table.runs.values() if run.state not in FINAL), None)
-        age = None if oldest is None else trio.current_time() - oldest.accepted_at
-        return queue_statistics(table.totals, age)
+
+        def age_of_oldest(states: Sequence[str]) -> float | None:
+            runs = table.runs.values() if any(map(table.totals.counts.get, states)) else ()
+            oldest = next((run for run in runs if run.state in states), None)
+            return None if oldest is None else trio.current_time() - oldest.accepted_at
+
+        return queue_statistics(table.totals, age_of_oldest)
 
     async def throughput(self, seconds: float = 900.0) -> Throughput:
         check_period(seconds)
         await checkpoint()
         table, epoch = self._consumer.table, self._consumer.epoch
-        times = [epoch + (run.finished_at or 0.0) for run in table.finished if run.state != DEAD]
+        ends = [(epoch + (run.finished_at or 0.0), run.state) for run in table.finished]
         now = epoch + trio.current_time()
-        return throughput_of(times, now - seconds, now, is_all=not table.has_expired_runs)
+        return throughput_of(ends, now - seconds, now, is_all=not table.has_expired_runs)
 
     async def spending(self) -> Spending:
         await checkpoint()
@@ -195,6 +200,7 @@ def _matches(run: RunState, search: Search) -> bool:
     return (
         run.number < search.below
         and (search.status is None or run.state in search.states)
+        and search.short_id in (None, short_id(run.id))
         and search.key in (None, run.key)
         and search.tenant in (None, run.tenant)
         and any(search.source in (None, each.source) for each in run.triggers)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ...queue.records import MAX_COUNTED, Search, Spending, Throughput, throughput_of
+from ...queue.records import MAX_COUNTED, Search, Spending, Throughput, short_id, throughput_of
 from ...queue.scheduler import NANO
 from ...queue.table import scope_of
 from ..drivers.driver import Transaction
@@ -10,6 +10,7 @@ from ..text import name, readable
 from . import records, rows
 
 _MAX_CANDIDATES = 500
+_MAX_IDS_READ = 20_000
 
 # Each of these queries gives the numbers of runs below a given number, newest first.
 _IN_STATE = """
@@ -36,12 +37,17 @@ SELECT -negated FROM (
 _OF_TRIGGER = """
 SELECT run, queue FROM ambient_run_triggers $indexed_by_ambient_run_triggers_id WHERE id = ?
 """
-_LABELS = "SELECT number, state, key_name, tenant_name FROM ambient_runs WHERE number $in_list"
+_NEWEST = "SELECT max(number) FROM ambient_runs WHERE number < ?"
+_OF_SHORT_ID = """
+SELECT number, queue FROM ambient_runs
+WHERE number BETWEEN ? AND ? AND substr(id, length(id) - 7) = ?
+"""
+_LABELS = "SELECT number, id, state, key_name, tenant_name FROM ambient_runs WHERE number $in_list"
 # Here and below, `|| ''` and `+ 0` change no value. They stop the planner from using an index on
 # that column, so that only the intended index can serve the query.
 _HAS_SOURCE = "SELECT run FROM ambient_run_triggers WHERE run = ? AND source || '' = ? LIMIT 1"
 _FINISHED = f"""
-SELECT finished_at FROM ambient_runs $indexed_by_ambient_runs_expiry
+SELECT finished_at, state FROM ambient_runs $indexed_by_ambient_runs_expiry
 WHERE queue = ? AND finished_at >= ? AND state <> 'dead'
 ORDER BY finished_at DESC LIMIT {MAX_COUNTED}
 """
@@ -54,10 +60,27 @@ _NEXT_WITH_SCHEDULES = "SELECT queue FROM ambient_schedules WHERE queue > ? ORDE
 def find(
     tx: Transaction, queue: str | None, search: Search
 ) -> tuple[records.UndecodedRuns, int | None]:
-    """Each filter has an index. With several, the rarest gives candidates for the rest to check."""
     queues = records.stored_queues(tx, queue)
+    by_scan = search.short_id is not None and search.trigger_id is None
+    numbers, older = search.page_of(*(_scan if by_scan else _look_up)(tx, queues, search))
+    return records.read(tx, numbers, brief=search.brief), older
+
+
+def _scan(tx: Transaction, queues: Sequence[str], search: Search) -> tuple[list[int], int | None]:
+    """Short ids are random, so an index on them would slow every write for a rare search."""
+    newest = tx.value(_NEWEST, search.below) or 0
+    oldest = max(newest - _MAX_IDS_READ, 0)
+    found = tx.all(_OF_SHORT_ID, oldest, newest, search.short_id)
+    matches = _matching(tx, [number for number, queue in found if queue in queues], search)
+    return matches, None if tx.value(_NEWEST, oldest) is None else oldest
+
+
+def _look_up(
+    tx: Transaction, queues: Sequence[str], search: Search
+) -> tuple[list[int], int | None]:
+    """Each filter has an index. With several, the rarest gives candidates for the rest to check."""
     filters = (search.status, search.source, search.key, search.tenant, search.trigger_id)
-    is_combined = sum(each is not None for each in filters) > 1
+    is_combined = sum(each is not None for each in (*filters, search.short_id)) > 1
     wanted = max(search.limit + 1, _MAX_CANDIDATES if is_combined else 0)
     found = [sorted(set(each), reverse=True) for each in _candidates(tx, queues, search, wanted)]
     rarest = min(
@@ -65,13 +88,12 @@ def find(
         key=lambda numbers: (numbers[wanted - 1] if len(numbers) >= wanted else 0, len(numbers)),
     )[:wanted]
     matches = _matching(tx, rarest, search) if is_combined else rarest
-    numbers, older = search.page_of(matches, rarest[-1] if len(rarest) == wanted else None)
-    return records.read(tx, numbers), older
+    return matches, rarest[-1] if len(rarest) == wanted else None
 
 
 def throughput(tx: Transaction, queue: str, seconds: float) -> Throughput:
-    times = [time for (time,) in tx.all(_FINISHED, queue, tx.now - seconds)]
-    return throughput_of(times, tx.now - seconds, tx.now, is_all=len(times) < MAX_COUNTED)
+    ends = [(time, state) for time, state in tx.all(_FINISHED, queue, tx.now - seconds)]
+    return throughput_of(ends, tx.now - seconds, tx.now, is_all=len(ends) < MAX_COUNTED)
 
 
 def spending(tx: Transaction, queue: str) -> Spending:
@@ -118,8 +140,9 @@ def _matching(tx: Transaction, numbers: list[int], search: Search) -> list[int]:
     states = set(search.states)
     passed = [
         number
-        for number, state, key, tenant in tx.all(_LABELS, numbers)
+        for number, id, state, key, tenant in tx.all(_LABELS, numbers)
         if state in states
+        and search.short_id in (None, short_id(id))
         and (search.key is None or key == name(search.key))
         and (search.tenant is None or tenant == rows.tenant_name(search.tenant))
     ]

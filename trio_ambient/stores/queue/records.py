@@ -7,10 +7,10 @@ from typing import NamedTuple
 from ...queue.flow import Flow
 from ...queue.records import QueueStatistics, RunRecord, Wait, as_record, queue_statistics
 from ...queue.scheduler import Scheduler
-from ...queue.states import FINAL, OPEN, RUNNING, FailedAttempt, RunState
+from ...queue.states import FINAL, RUNNING, FailedAttempt, RunState, has_lost_worker
 from ..drivers.driver import Transaction
 from ..text import name, readable
-from . import rows
+from . import previews, rows
 from .rows import decode_triggers
 from .table import SqlTable
 
@@ -55,9 +55,10 @@ def locate(tx: Transaction, runs: Sequence[int | str]) -> list[Located | None]:
     return [found.get(key) for key in keys]
 
 
-def read(tx: Transaction, numbers: Sequence[int]) -> UndecodedRuns:
+def read(tx: Transaction, numbers: Sequence[int], *, brief: bool = False) -> UndecodedRuns:
     """Those of these runs that exist, in this order."""
-    select = f"SELECT {rows.COLUMNS}, queue, result FROM ambient_runs WHERE number $in_list"
+    result = f"substr(result, 1, {previews.LENGTH})" if brief else "result"
+    select = f"SELECT {rows.COLUMNS}, queue, {result} FROM ambient_runs WHERE number $in_list"
     found = {row[0]: row for row in tx.all(select, list(numbers))}
     runs = {number: rows.run_of(found[number]) for number in numbers if number in found}
     select = "SELECT seq, run, failure FROM ambient_failures WHERE run $in_list"
@@ -66,10 +67,12 @@ def read(tx: Transaction, numbers: Sequence[int]) -> UndecodedRuns:
     waiting: dict[str, list[int]] = {}
     for number, run in runs.items():
         *_, queue, run.result = found[number]
-        if run.state != RUNNING and run.state not in FINAL:
+        if brief:
+            run.result = previews.result(run.result)
+        if run.state not in FINAL and (run.state != RUNNING or has_lost_worker(run, tx.now)):
             waiting.setdefault(queue, []).append(number)
     waits = {n: wait for queue, its in waiting.items() for n, wait in _waits(tx, queue, its)}
-    bodies = rows.load_bodies(tx, runs.values())
+    bodies = (previews if brief else rows).load_bodies(tx, runs.values())
     # A run with no trigger has expired, or joined a batch, since its row was read.
     return UndecodedRuns(
         [(run, found[n][-2], waits.get(n)) for n, run in runs.items() if bodies[n]], bodies
@@ -90,10 +93,14 @@ def dead_letters(tx: Transaction, queue: str | None) -> list[int]:
 
 def statistics(tx: Transaction, queue: str) -> QueueStatistics:
     totals = rows.totals_of(tx.value("SELECT totals FROM ambient_queues WHERE name = ?", queue))
-    places = [(queue, state) for state in OPEN if totals.counts[state]]
-    select = "SELECT accepted_at FROM ambient_runs WHERE number $in_list"
-    oldest = tx.value(select, rows.numbers_in_state(tx, places, 1)) if places else None
-    return queue_statistics(totals, None if oldest is None else tx.now - oldest)
+
+    def age_of_oldest(states: Sequence[str]) -> float | None:
+        places = [(queue, state) for state in states if totals.counts[state]]
+        select = "SELECT accepted_at FROM ambient_runs WHERE number $in_list"
+        oldest = tx.value(select, rows.numbers_in_state(tx, places, 1)) if places else None
+        return None if oldest is None else tx.now - oldest
+
+    return queue_statistics(totals, age_of_oldest)
 
 
 def all_statistics(tx: Transaction) -> dict[str, QueueStatistics]:

@@ -1,0 +1,91 @@
+"""An edit that the tool would refuse, or misread, names its field and uses nothing up."""
+
+import json
+from dataclasses import dataclass
+from datetime import datetime, time, timedelta
+from decimal import Decimal
+
+import pydantic
+import pytest
+
+import trio_ambient as ta
+from tests.cli.command import command
+
+from .scene import open_booking, text_of
+
+
+@dataclass
+class Address:
+    street: str
+    floor: int = 0
+
+
+class Extras(pydantic.BaseModel, extra="allow"):
+    note: str = ""
+
+
+async def book(
+    at: datetime,
+    opens: time,
+    stay: timedelta,
+    price: Decimal,
+    link: pydantic.HttpUrl,
+    address: Address | None,
+    extras: Extras,
+    guests: int = 2,
+):
+    return {"ran": locals()}
+
+
+ARGS = {
+    "at": "2030-02-03T12:00:00",
+    "opens": "09:30:00",
+    "stay": "PT1H",
+    "price": "9.50",
+    "link": "https://example.com/",
+    "address": {"street": "High St"},
+    "extras": {"note": ""},
+}
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "said"),
+    [
+        ("at", "2030-02-30T12:00:00", "date-time"),
+        ("opens", "25:00", "time"),
+        ("stay", "a while", "duration"),
+        ("price", "9,50", "decimal"),
+        ("link", "https://", "uri"),
+        ("link", "ftp://example.com", "https"),
+        ("address", {"street": "High St", "flor": 3}, "flor"),
+    ],
+)
+async def test_a_bad_edit_is_named_and_the_approval_stays_open(field, value, said):
+    async with open_booking(None, book, ARGS) as scene:
+        with pytest.raises(ta.AmbientError, match=f"{field}: .*{said}.*approval.bad_args"):
+            await scene.approval.approve(args=ARGS | {field: value})
+        await scene.approval.approve()
+        assert (await scene.what_ran())["at"] == ARGS["at"]
+
+
+async def test_the_form_and_the_command_refuse_it_too(tmp_path):
+    bad, store = "2030-02-30T12:00:00", tmp_path / "ambient.db"
+    async with open_booking(store, book, ARGS) as scene:
+        id, edit = scene.approval.id, json.dumps(ARGS | {"at": bad})
+        page = await scene.client.post(
+            f"/approvals/{id}", data={"decision": "approve", "arg0": bad}
+        )
+        assert "Nothing was decided" in page.text and 'name="arg0" aria-invalid' in page.text
+        code, _, said = await command("approve", id, "--args", edit, "--store", store)
+        assert code == 1 and f"at: {bad!r}" in said
+        await scene.approval.reject()
+
+
+async def test_an_edit_is_shown_with_the_defaults_that_it_runs_with():
+    async with open_booking(None, book, ARGS) as scene:
+        await scene.approval.approve(args=ARGS | {"extras": {"any": "key"}})
+        ran = await scene.what_ran()
+        assert (ran["guests"], ran["address"]["floor"]) == (2, 0)
+        page = text_of(await scene.client.get(f"/approvals/{scene.approval.id}"))
+        shown = page.partition("that were approved")[2].partition("The model had asked")[0]
+        assert json.loads(shown) == ran
