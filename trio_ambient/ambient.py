@@ -10,6 +10,7 @@ from typing import Any, Self, Unpack
 import trio
 
 from . import options as checks
+from ._callbacks import check_not_async
 from .agents import Agent, AgentInvoker, Runner
 from .errors import AmbientError
 from .events import TriggerEvent
@@ -411,6 +412,7 @@ class AmbientAgent:
 
     def wrap_runs(self, wrapper: RunWrapper) -> None:
         """Enter ``with wrapper(run):`` around each attempt, in its own task: for tracing."""
+        check_not_async(wrapper, "wrapper")
         self._settings.wrappers.append(wrapper)
 
     async def _run(self, task_status: trio.TaskStatus[None]) -> None:

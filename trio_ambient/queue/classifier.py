@@ -1,6 +1,5 @@
 """The user's functions that are asked about each trigger as it arrives."""
 
-import inspect
 import json
 import logging
 import math
@@ -10,6 +9,7 @@ from typing import Any
 
 import attrs
 
+from .._callbacks import check_not_async, plain_result
 from ..errors import describe_error
 from ..events import TriggerEvent
 from .flow import Flow
@@ -24,8 +24,9 @@ OfTrigger = Callable[[TriggerEvent], Any]
 
 
 def _plain_function(_: object, field: "attrs.Attribute[Any]", fn: Any) -> None:
-    if fn is not None and (not callable(fn) or inspect.iscoroutinefunction(fn)):
+    if fn is not None and not callable(fn):
         raise TypeError(f"{field.name} must be a plain function of the trigger, not {fn!r}")
+    check_not_async(fn, field.name)
 
 
 @attrs.frozen(kw_only=True)
@@ -63,7 +64,7 @@ class Classifier:
     def label(self, run: RunState) -> bool:
         """Like ``classify``, but raises what the user's function raised, and changes nothing."""
         trigger = run.triggers[0]
-        if self.accept is not None and not self.accept(trigger):
+        if self.accept is not None and not plain_result(self.accept(trigger), "accept"):
             return False
         session = None if self.session is None else _name(self.session(trigger))
         tenant = None if self.tenant is None else _name(self.tenant(trigger))
@@ -95,7 +96,7 @@ def checked_priority(seconds: object) -> float | None:
 
 
 def _name(key: Hashable) -> str | None:
-    return None if key is None else str(key)
+    return None if key is None else str(plain_result(key, "key, session or tenant"))
 
 
 def _comparable(version: object) -> str | None:

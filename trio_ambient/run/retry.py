@@ -6,6 +6,7 @@ from collections.abc import Callable
 import attrs
 from attrs.validators import ge, instance_of
 
+from .._callbacks import check_not_async, plain_result
 from .._nursery import leaves
 from ..errors import retry_advice
 
@@ -40,6 +41,7 @@ class Retry:
     def _check_on(self, _: object, on: object) -> None:
         if not all(isinstance(e, type) for e in on) if isinstance(on, tuple) else not callable(on):
             raise TypeError(f"on must be an exception type, a tuple of them or a predicate: {on!r}")
+        check_not_async(on, "on")
 
     @max_delay.default
     def _five_minutes_or_the_first_delay(self) -> float:
@@ -65,4 +67,4 @@ class Retry:
             return not isinstance(error, SystemExit)
         if isinstance(self.on, type | tuple):
             return isinstance(error, self.on)
-        return self.on(error)
+        return plain_result(self.on(error), "on")

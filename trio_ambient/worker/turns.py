@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 import trio
 
+from .._callbacks import check_not_async
 from ..agents import AgentInvoker, FunctionAgent
 from ..agents.driver import drive
 from ..agents.turn import current_batch
@@ -78,6 +79,9 @@ class RunnerTriggerConfig:
         default=TriggerSessionPolicy.per_trigger(), kw_only=True
     )
     prompt: Prompt = attrs.field(default=source_and_payload, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        check_not_async(self.prompt, "prompt")
 
     def content_for(self, trigger: TriggerEvent | tuple[TriggerEvent, ...]) -> Content:
         prompt = self.prompt if isinstance(self.prompt, str) else self.prompt(trigger)

@@ -14,6 +14,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import trio
 
+from ..._callbacks import check_not_async
 from ...errors import AmbientError
 from ..delivery import Deliver
 from ..source import EventSource
@@ -84,6 +85,7 @@ class CronTrigger(EventSource):
         self._max_catch_up = max(max_catch_up, 1)
         self._grace = grace
         self._data = payload
+        check_not_async(clock, "clock")
         self._clock = clock
         # Kept between calls of `run`, so that no tick repeats if the clock steps back meanwhile.
         self._emitted_until = 0
