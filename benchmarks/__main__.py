@@ -22,6 +22,7 @@ NAMES = [
     "console",
     "cancellation",
     "cron",
+    "files",
     "footprint",
     "soak",
 ]

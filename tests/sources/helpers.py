@@ -7,6 +7,8 @@ from contextlib import asynccontextmanager
 
 import trio
 
+from trio_ambient.sources.cursor import NothingSeen
+
 
 class SharedCursor:
     """A cursor with a hold, which a test can take away."""
@@ -39,7 +41,10 @@ class SharedCursor:
 
 class Storage:
     def __init__(self):
-        self.cursors = defaultdict(SharedCursor)
+        self.cursors, self.files = defaultdict(SharedCursor), ()
+
+    def seen(self, name):
+        return NothingSeen()
 
     def cursor(self, name):
         return self.cursors[name]

@@ -1,11 +1,12 @@
 import itertools
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 import trio
 
-from tests.harness import until_totals
-from trio_ambient import AmbientAgent, PollSource, TriggerEvent, open_store
+from tests.harness import until, until_totals
+from tests.queues import serving
+from trio_ambient import AmbientAgent, FailRun, PollSource, TriggerEvent, open_store
 from trio_ambient.testing import check_event_source, sweep_cancellation
 
 from .helpers import SharedCursor, Storage, collecting
@@ -242,3 +243,62 @@ def test_a_store_supplies_the_cursor_unless_one_was_given():
 def test_a_bad_argument_is_named(mistake):
     with pytest.raises((TypeError, ValueError), match=next(iter(mistake))):
         PollSource(**{"name": "feed", "fetch": Feed(), "every": 1} | mistake)
+
+
+async def test_a_value_that_returns_after_many_others_is_news(autojump_clock):
+    readings = [*range(120), 5, 6]
+
+    async def fetch(last):
+        return ([readings[0]], readings.pop(0)) if readings else ([], last)
+
+    assert len(set((await poll_for(200, PollSource("gauge", fetch, every=1))).ids)) == 122
+
+
+async def test_an_item_that_failed_for_good_is_one_dead_letter(location_or_none):
+    polls, calls = [], []
+
+    async def fetch(cursor):
+        polls.append(cursor)
+        return [TriggerEvent("feed", "bad", id="1")], None
+
+    async def handle(trigger):
+        calls.append(trigger.payload)
+        raise FailRun("never again", retry=False)
+
+    source = PollSource("feed", fetch, every=0.005)
+    async with serving(AmbientAgent.from_handler(handle, source, store=location_or_none)):
+        await until(lambda: calls)
+        polls.clear()
+        await until(lambda: len(polls) > 10)
+    assert calls == ["bad"]
+
+
+async def test_an_id_is_forgotten_only_a_week_after_it_was_last_seen(autojump_clock, monkeypatch):
+    monkeypatch.setattr("time.time", lambda: 2e9 + trio.current_time())
+    day = 86_400
+
+    async def fetch(cursor):
+        today = round(trio.current_time() / day)
+        listed = {"always": True, "flickers": today % 5 == 0, "returns": today % 20 == 0}
+        return [TriggerEvent("feed", id, id=id) for id in listed if listed[id]], None
+
+    got = await poll_for(30 * day, PollSource("feed", fetch, every=day))
+    assert got.ids == ["always", "flickers", "returns", "returns"]
+
+
+async def test_rows_with_dates_keep_their_ids_when_a_poll_is_repeated(autojump_clock):
+    rows = [{"paid": datetime(2030, 1, day, tzinfo=UTC)} for day in (1, 2)]
+    source = PollSource("rows", Feed(*rows), every=60)
+    interrupted, whole = await poll_for(1, source, room=1), await poll_for(1, source)
+    assert interrupted.ids == whole.ids[:1] and len(set(whole.ids)) == 2
+
+
+async def test_a_hold_that_was_taken_while_the_clock_was_a_year_ahead_runs_out(location):
+    def ahead():
+        return datetime.now(UTC) + timedelta(days=365)
+
+    async with open_store(location, clock=ahead) as wrong, open_store(location) as right:
+        async with wrong.cursor("feed", lease=600).hold():  # as a killed process leaves it
+            source = PollSource("feed", Feed("a"), every=60, cursor=right.cursor("feed"))
+            async with collecting(source) as got:
+                await until(lambda: got.payloads == ["a"])

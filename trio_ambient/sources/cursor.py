@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, NoReturn
 
@@ -10,6 +10,7 @@ import trio
 
 from ..errors import AmbientError
 from ..events import TriggerEvent
+from ..run.handle import RunHandle
 from .delivery import Commit, Deliver
 from .source import EventSource
 from .storage import Cursor, SourceStorage
@@ -33,6 +34,17 @@ class MemoryCursor:
 
     async def delete(self) -> None:
         await self.write(None)
+
+
+class NothingSeen:
+    """The ``SeenItems`` of a source that has no store: each run starts afresh."""
+
+    async def read_all(self) -> dict[str, Any]:
+        await trio.lowlevel.checkpoint()
+        return {}
+
+    async def update(self, entries: Mapping[str, Any]) -> None:
+        await trio.lowlevel.checkpoint()
 
 
 class CursorSource(EventSource):
@@ -87,7 +99,7 @@ class Handover:
         """If cancelled, some triggers may be accepted and their progress not recorded."""
         async with self._under_way:
             for trigger in triggers:
-                await _deliver_or_skip(deliver, trigger)
+                await deliver_or_skip(deliver, trigger)
             await record()
 
     async def flush(self) -> None:
@@ -96,16 +108,18 @@ class Handover:
             pass
 
 
-async def _deliver_or_skip(deliver: Deliver, trigger: TriggerEvent) -> None:
+async def deliver_or_skip(deliver: Deliver, trigger: TriggerEvent) -> RunHandle | None:
+    """A trigger that the queue can never take is logged, so that it holds up no other."""
     try:
         # The cursor is written after delivery, not in `commit`: the in-memory queue awaits that
         # before acceptance. An empty `commit` still makes `subscribe` wait for its reader, and not
         # fill a buffer.
-        await deliver(trigger, commit=_nothing)
+        return await deliver(trigger, commit=_nothing)
     except AmbientError as error:
         if error.code != "store.not_json":
             raise
         logger.error("%r skips trigger %r: %s", trigger.source, trigger.id, error)
+        return None
 
 
 async def _nothing() -> None:

@@ -1,6 +1,8 @@
-"""Where sources keep their positions."""
+"""Where sources keep their positions, and what they have already reported."""
 
+from collections.abc import Mapping, Sequence
 from datetime import datetime
+from pathlib import Path
 from typing import Any, Protocol
 
 
@@ -34,8 +36,28 @@ class Cursor(Protocol):
         """Forget the value. If cancelled, it must leave the old value or none."""
 
 
+class SeenItems(Protocol):
+    """What a source has already reported: many JSON values by key, each written by itself."""
+
+    async def read_all(self) -> dict[str, Any]:
+        """Cancelling changes nothing."""
+
+    async def update(self, entries: Mapping[str, Any]) -> None:
+        """Write these, and delete those that are ``None``.
+
+        If cancelled, a long update may have been made in part, from its start.
+        """
+
+
 class SourceStorage(Protocol):
     """What an ambient agent's store offers to its sources, through ``use_store``."""
+
+    @property
+    def files(self) -> Sequence[Path]:
+        """The store's own files, if it has any."""
+
+    def seen(self, name: str) -> SeenItems:
+        """The items with this name, which are the same ones in every replica."""
 
     def cursor(self, name: str) -> Cursor:
         """The cursor with this name, which is the same one in every replica."""

@@ -3,7 +3,7 @@
 import os
 import re
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from datetime import datetime
 from functools import lru_cache, partial
@@ -29,6 +29,7 @@ from .queue.client import QueueClient
 from .queue.leases import Isolation
 from .queue.queue import ALL_QUEUES, StoreQueue
 from .queue.rows import QueueName
+from .seen import StoreSeenItems
 from .sessions import StoreSessions
 
 _WEEK = 7 * 24 * 3600.0
@@ -234,6 +235,13 @@ class QueueStorage:
 
     def watermark(self, name: str) -> StoreWatermark:
         return self._store.watermark(f"{self._queue.name}/{name}")
+
+    def seen(self, name: str) -> StoreSeenItems:
+        return StoreSeenItems(self._store._database, f"{self._queue.name}/{name}")
+
+    @property
+    def files(self) -> Sequence[Path]:
+        return self._store._database.driver.files
 
 
 def check_queue_name(name: str) -> None:

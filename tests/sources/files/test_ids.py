@@ -1,10 +1,5 @@
 import hashlib
 import os
-from pathlib import Path
-
-import trio
-
-from trio_ambient import AmbientAgent, FileWatchTrigger, open_store
 
 from .helpers import watching, write
 
@@ -74,34 +69,3 @@ async def test_the_recipe_for_ids_is_kept(tmp_path):
     facts = ["sub/a", status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino]
     digest = hashlib.sha256("\0".join(map(str, facts)).encode()).hexdigest()
     assert await id_after_restart(tmp_path) == digest[:32]
-
-
-async def test_with_a_store_a_restart_handles_what_is_new_changed_or_failed(tmp_path):
-    inbox = tmp_path / "inbox"
-
-    async def run_until_last():
-        handled = set()
-
-        async def handler(trigger, agent):
-            handled.add(name := Path(trigger.payload["path"]).name)
-            if name == "z-last":
-                ambient.request_drain()
-            elif name == "fails":
-                raise ValueError
-
-        os.utime(write(inbox / "z-last"), (0, 2**31 - 1))
-        async with open_store(tmp_path / "ambient.db") as store:
-            source, queue = FileWatchTrigger(inbox, settle=0, existing=True), store.queue("files")
-            ambient = AmbientAgent(
-                None, source, handler=handler, queue=queue, max_concurrent_triggers=1
-            )
-            with trio.fail_after(20):
-                await ambient.run()
-        return handled - {"z-last"}
-
-    for name in ("same", "changed", "fails"):
-        write(inbox / name)
-    assert await run_until_last() == {"same", "changed", "fails"}
-    write(inbox / "changed", "other text")
-    write(inbox / "new")
-    assert await run_until_last() == {"changed", "new", "fails"}

@@ -7,7 +7,8 @@ import fnmatch
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import bracex
 from wcmatch import glob
@@ -51,11 +52,13 @@ _MISTYPED_LIST = re.compile(r"(?<!\[)\{[^}]*,( |[^}]*$)|\.\{\w+\}$")
 
 class Selection:
     def __init__(
-        self, pattern: str, ignore: Iterable[str], *, ignore_temporary: bool, case_sensitive: bool
+        self, pattern: str, ignore: Iterable[str], ignore_temporary: bool, case_sensitive: bool
     ) -> None:
+        ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+        self.arguments: list[Any] = [pattern, ignore, ignore_temporary, case_sensitive]
         self.ignore_temporary = ignore_temporary
         self._wanted = _compile([pattern], case_sensitive)
-        self._ignored = _compile([ignore] if isinstance(ignore, str) else ignore, case_sensitive)
+        self._ignored = _compile(ignore, case_sensitive)
         # Whoever asks for `*.tmp` does not want it ignored.
         asked_for = {part for each in bracex.expand(pattern) for part in each.split("/")}
         self._temporary = _temporary_names(asked_for)
@@ -67,6 +70,11 @@ class Selection:
 
     def wants(self, path: str) -> bool:
         return self._wanted(path) and not self.ignores(path)
+
+    def covers(self, path: str) -> bool:
+        """Whether a scan would find it: it is wanted, and in no ignored folder."""
+        folders = accumulate(path.split("/")[:-1], "{}/{}".format)
+        return self.wants(path) and not any(map(self.ignores, folders))
 
 
 def _compile(patterns: Iterable[str], case_sensitive: bool) -> Callable[[str], bool]:

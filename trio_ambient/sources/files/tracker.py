@@ -1,13 +1,25 @@
-"""What has been reported of each file, and what is still settling. Pure: no clock, no I/O."""
+"""What has been reported of each file, and what is still settling. Pure: no clock, no I/O.
+
+With a store, what was reported outlasts the process as these entries:
+
+- ``file:<path>`` is the version that was last reported.
+- ``replaced:<id>`` is the id of an earlier version, with a number that gives its age.
+- ``selection`` has the watch's patterns. It is written last, so it shows that the rest is whole.
+"""
 
 import hashlib
 import os
 from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from itertools import islice, takewhile
 from math import inf
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 REMEMBERED_IDS = 50_000
+WRITER_WAIT_SECONDS = 60.0  # a log or a database is never closed
+
+SELECTION = "selection"
+_FILE, _REPLACED = "file:", "replaced:"
 
 
 class Version(NamedTuple):
@@ -21,17 +33,46 @@ class Change(NamedTuple):
     event: Literal["created", "modified", "deleted"]
     path: str
     version: Version | None
-    id: str | None  # `None` if the trigger should get a new, random id
+    id: str
+    entries: dict[str, Any]  # to store once it is delivered; `None` deletes one
 
 
 class ChangeTracker:
     """A version of ``None`` means that there is no such file."""
 
-    def __init__(self, settle: float, existing: dict[str, Version]) -> None:
+    def __init__(self, settle: float) -> None:
         self._settle = settle
-        self._reported = existing
+        self._reported: dict[str, Version] = {}
         self._settling: OrderedDict[str, tuple[Version | None, float]] = OrderedDict()
-        self._replaced_ids: OrderedDict[str, None] = OrderedDict()
+        self._replaced_ids: OrderedDict[str, int] = OrderedDict()
+        self._open_since: dict[str, float] = {}
+
+    def restore(self, entries: Mapping[str, Any], is_watched: Callable[[str], bool]) -> list[str]:
+        """Take up what was stored. Gives the keys of the files that are no longer watched."""
+        unwatched, replaced = [], []
+        for key, value in entries.items():
+            if key.startswith(_REPLACED):
+                replaced.append((value, key.removeprefix(_REPLACED)))
+            elif key.startswith(_FILE):
+                if is_watched(path := key.removeprefix(_FILE)):
+                    self._reported[path] = Version(*value)
+                else:
+                    unwatched.append(key)
+        self._replaced_ids.update((id, age) for age, id in sorted(replaced))
+        return unwatched
+
+    def adopt(
+        self, found: Mapping[str, Version | None], is_news: Callable[[str], bool]
+    ) -> dict[str, Any]:
+        """At the start, take the files that are no news as reported. Gives their entries."""
+        entries = {}
+        for path, version in found.items():
+            if version is None or version == (known := self._reported.get(path)):
+                continue
+            # Some file systems number their inodes afresh each time they are mounted.
+            if version == known._replace(inode=version.inode) if known else not is_news(path):
+                self._reported[path] = entries[_FILE + path] = version
+        return entries
 
     def paths(self) -> set[str]:
         return self._reported.keys() | self._settling.keys()
@@ -42,8 +83,15 @@ class ChangeTracker:
     def observe(self, path: str, version: Version | None, now: float) -> None:
         if version != self.last_seen(path):
             self._settling.pop(path, None)
+            if path not in self._reported:  # an upload may take any time, so long as it advances
+                self._open_since.pop(path, None)
             if version != self._reported.get(path):
                 self._settling[path] = version, now + self._settle
+
+    def wait_for_writer(self, path: str, now: float) -> None:
+        """Let a file that is still open settle again, unless it has been open for too long."""
+        if now - self._open_since.setdefault(path, now) < WRITER_WAIT_SECONDS:
+            self._settling[path] = self._settling.pop(path)[0], now + self._settle
 
     def next_deadline(self) -> float:
         return next((deadline for _, deadline in self._settling.values()), inf)
@@ -55,22 +103,29 @@ class ChangeTracker:
 
     def report(self, path: str) -> Change:
         version, _ = self._settling.pop(path)
-        previous = self._reported.pop(path, None)
-        if previous is not None:
-            self._replaced_ids[_id_of(path, previous)] = None
-            if len(self._replaced_ids) > REMEMBERED_IDS:
-                self._replaced_ids.popitem(last=False)
+        self._open_since.pop(path, None)
+        entries: dict[str, Any] = {_FILE + path: version}
+        if (previous := self._reported.pop(path, None)) is not None:
+            previous_id = self._id_of(path, previous)
+            age = next(reversed(self._replaced_ids.values()), 0) + 1
+            self._replaced_ids[previous_id] = entries[_REPLACED + previous_id] = age
+            while len(self._replaced_ids) > REMEMBERED_IDS:
+                entries[_REPLACED + self._replaced_ids.popitem(last=False)[0]] = None
         if version is None:
-            return Change("deleted", path, None, None)
+            return Change("deleted", path, None, _digest(previous_id, "deleted"), entries)
         self._reported[path] = version
-        # A file whose folder is moved away and back has the same version, and so the same id, as
-        # before. That id would be dropped as a duplicate, so it gets a random one.
-        id = _id_of(path, version)
         event: Literal["created", "modified"] = "created" if previous is None else "modified"
-        return Change(event, path, version, None if id in self._replaced_ids else id)
+        return Change(event, path, version, self._id_of(path, version), entries)
+
+    def _id_of(self, path: str, version: Version) -> str:
+        """The same in every replica. Stores keep ids across releases, so the recipe must stay."""
+        id = _digest(path, *version)
+        # A file whose folder is moved away and back has an earlier version again. Under the same
+        # id, it would be dropped as a duplicate.
+        while id in self._replaced_ids:
+            id = _digest(id)
+        return id
 
 
-def _id_of(path: str, version: Version) -> str:
-    """Stores keep these ids across releases, so the recipe must not change."""
-    text = "\0".join([path, *map(str, version)])
-    return hashlib.sha256(os.fsencode(text)).hexdigest()[:32]
+def _digest(*facts: object) -> str:
+    return hashlib.sha256(os.fsencode("\0".join(map(str, facts)))).hexdigest()[:32]

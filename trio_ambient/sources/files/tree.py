@@ -4,6 +4,7 @@ import logging
 import os
 import stat
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import trio
@@ -24,10 +25,10 @@ Versions = dict[str, Version | None]
 class Tree:
     """The watched folder. What cannot be read is left out of the answers, not called deleted."""
 
-    def __init__(self, root: Path, selection: Selection) -> None:
+    def __init__(self, root: Path, selection: Selection, own_files: Iterable[Path]) -> None:
         self.root_was_deleted = False
+        self.selection = selection
         self._root = root
-        self._selection = selection
         self._folders: set[str] = set()
         self._unreadable: set[str] = set()
         self._linked_folders: tuple[str, ...] = ()  # the links that were followed, each with a "/"
@@ -41,6 +42,24 @@ class Tree:
             raise AmbientError(
                 "agent.ambient.watch_failed", f"cannot watch {str(root)!r}: {error.strerror}{hint}"
             ) from error
+        inside = (file for file in map(Path.resolve, own_files) if self.real_root in file.parents)
+        self._own_files = {file.relative_to(self.real_root).as_posix() for file in inside}
+
+    def open_for_writing(self) -> set[str]:
+        """The files that a process is writing. Only Linux tells, and only of those we may inspect.
+
+        A lease on the file would tell too, but closing a file drops this process's locks on it.
+        """
+        root, found = f"{self.real_root}/", set()
+        for process in Path("/proc").glob("[0-9]*"):
+            trio.from_thread.check_cancelled()
+            with suppress(OSError), os.scandir(process / "fd") as descriptors:
+                for link in descriptors:
+                    with suppress(OSError):  # it has been closed meanwhile
+                        target = os.readlink(link)  # noqa: PTH115 - a Path for each is slow
+                        if target.startswith(root) and os.lstat(link).st_mode & stat.S_IWUSR:
+                            found.add(target.removeprefix(root))
+        return found
 
     def scan(self, known: Iterable[str]) -> Versions:
         """Every wanted file, and ``None`` for each of the ``known`` paths that has gone."""
@@ -83,14 +102,14 @@ class Tree:
         folder_changed = False
         for path in notified:
             folder, _, name = path.rpartition("/")
-            if folder not in self._folders:
+            if folder not in self._folders or path in self._own_files:
                 continue
-            files += filter(self._selection.wants, self._note_download(path))
-            if self._selection.ignores(path) and name != _KUBERNETES_LINK:
+            files += filter(self.selection.wants, self._note_download(path))
+            if self.selection.ignores(path) and name != _KUBERNETES_LINK:
                 continue
             if path in self._folders or os.path.isdir(self._root / path):  # noqa: PTH112 - never raises
                 folder_changed = True
-            elif self._selection.wants(path):
+            elif self.selection.wants(path):
                 files.append(path)
         return files, folder_changed
 
@@ -101,11 +120,11 @@ class Tree:
                 trio.from_thread.check_cancelled()
                 path = f"{folder}/{entry.name}" if folder else entry.name
                 if entry.is_dir(follow_symlinks=False) or self._follow_link(entry, path):
-                    if not self._selection.ignores(path):
+                    if not self.selection.ignores(path):
                         subfolders.append(path)
                 else:
                     self._note_download(path)
-                    if self._selection.wants(path):
+                    if self.selection.wants(path) and path not in self._own_files:
                         files.append(path)
         for path in files:  # only now is it known which of them are still being downloaded
             trio.from_thread.check_cancelled()
@@ -126,7 +145,7 @@ class Tree:
 
     def _note_download(self, path: str) -> set[str]:
         """If ``path`` marks a download, the paths that its file may have."""
-        if not self._selection.ignore_temporary or not (download := download_marked_by(path)):
+        if not self.selection.ignore_temporary or not (download := download_marked_by(path)):
             return set()
         self._downloads.update(dict.fromkeys(download.targets, download))
         return download.targets

@@ -2,11 +2,14 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from math import inf
+from typing import Any, TypeVar
 
 import trio
 
 from .notifications import Notifications
-from .tracker import Change, ChangeTracker
+from .selection import Selection
+from .tracker import SELECTION, Change, ChangeTracker
 from .tree import Tree, Versions
 
 POLL_SECONDS = 0.25  # between scans where there are no notifications, so nothing to wait on
@@ -16,23 +19,30 @@ REST_PER_SCAN = 10  # wait this many times a scan's CPU time, to use about a ten
 FRESH_SECONDS = 0.05  # how old our last look at a file may be when we report it
 BATCH = 64
 
+T = TypeVar("T")
+
 
 class Watch:
     def __init__(self, tree: Tree, notifications: Notifications, settle: float) -> None:
         self._tree = tree
         self._notifications = notifications
         self._settle = settle
-        self._tracker = ChangeTracker(settle, {})
+        self._tracker = ChangeTracker(settle)
         self._clock = trio.lowlevel.current_clock()
         self._own_thread = trio.CapacityLimiter(1)  # a slow disk must not use up the shared ones
         self._scanned_at = self._rest = self._scan_after = 0.0
+        self._being_written: set[str] = set()
+        self._writers_listed_at, self._writers_rest = -inf, 0.0
 
-    async def first_scan(self, *, report_existing: bool) -> None:
-        """Note the files that are already there. Cancellation stops the scan between files."""
-        await self._in_thread(self._scan if report_existing else self._scan_silently)
+    async def first_scan(self, stored: dict[str, Any], *, existing: bool) -> dict[str, Any]:
+        """Compare the folder with what was stored, and give the entries to store now.
+
+        Cancellation stops the scan between files.
+        """
+        return await self._in_thread(self._first_scan, stored, existing)
 
     async def follow(self, report: Callable[[Change], Awaitable[None]]) -> None:
-        """Report changes until cancelled. What is still settling then is forgotten."""
+        """Report changes until cancelled."""
         while True:
             with trio.move_on_at(min(self._next_scan(), self._tracker.next_deadline())):
                 await self._notifications.arrived.wait()
@@ -45,7 +55,7 @@ class Watch:
     async def _report_settled(self, report: Callable[[Change], Awaitable[None]]) -> None:
         now = trio.current_time()
         if candidates := self._tracker.settled(now, BATCH):
-            await self._in_thread(self._stat_files, candidates)
+            await self._in_thread(self._check_settled, candidates)
             stale_at = trio.current_time() + FRESH_SECONDS
             for path in self._tracker.settled(now, BATCH):
                 if path not in candidates or trio.current_time() > stale_at:
@@ -55,8 +65,8 @@ class Watch:
     def _next_scan(self) -> float:
         return self._scanned_at + max(self._scan_after, self._rest)
 
-    async def _in_thread(self, work: Callable[..., None], *args: object) -> None:
-        await trio.to_thread.run_sync(work, *args, limiter=self._own_thread)
+    async def _in_thread(self, work: Callable[..., T], *args: object) -> T:
+        return await trio.to_thread.run_sync(work, *args, limiter=self._own_thread)
 
     # The methods below run in a thread. The tracker needs no lock, since the only task that uses
     # it is waiting for that thread.
@@ -74,9 +84,36 @@ class Watch:
     def _scan(self) -> None:
         self._observe(self._timed_scan())
 
-    def _scan_silently(self) -> None:
-        files = {path: version for path, version in self._timed_scan().items() if version}
-        self._tracker = ChangeTracker(self._settle, files)
+    def _first_scan(self, stored: dict[str, Any], existing: bool) -> dict[str, Any]:
+        selection, earlier = self._tree.selection, stored.get(SELECTION)
+        entries: dict[str, Any] = {}
+        if earlier == selection.arguments:
+            self._tracker.restore(stored, lambda path: True)
+        elif earlier is not None:
+            entries = dict.fromkeys(self._tracker.restore(stored, selection.covers))
+        else:
+            entries = dict.fromkeys(stored)  # left by a first start that was interrupted
+        was_watched = (lambda path: False) if earlier is None else Selection(*earlier).covers
+        found = self._timed_scan()
+        entries |= self._tracker.adopt(found, lambda path: existing or was_watched(path))
+        self._observe(found)
+        if earlier != selection.arguments:
+            entries[SELECTION] = selection.arguments
+        return entries
+
+    def _check_settled(self, paths: list[str]) -> None:
+        """Writers are listed first, so that what one wrote just before it closed is seen."""
+        now = self._clock.current_time()
+        # Closing a file changes nothing that we are notified of, so we have to look again. A list
+        # that was made while these files were settling names any writer that has only paused.
+        all_open = self._being_written.issuperset(paths)
+        if now - self._writers_listed_at > (self._writers_rest if all_open else self._settle):
+            began = time.thread_time()
+            self._being_written, self._writers_listed_at = self._tree.open_for_writing(), now
+            self._writers_rest = max(POLL_SECONDS, (time.thread_time() - began) * REST_PER_SCAN)
+        for path in self._being_written.intersection(paths):
+            self._tracker.wait_for_writer(path, self._clock.current_time())
+        self._stat_files(paths)
 
     def _timed_scan(self) -> Versions:
         began = time.thread_time()

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from string import Template
 from typing import Any, ClassVar, Protocol
 
@@ -154,6 +155,10 @@ class Transaction(ABC):
 class Driver(Protocol):
     name: str  # for messages, so without any password
     broadcasts: bool  # whether other processes hear `Transaction.broadcasts`
+
+    @property
+    def files(self) -> Sequence[Path]:
+        """Those on this machine that it writes, which a watch must leave out."""
 
     def open(self, create: bool, hear: Callable[[str | None], None] | None) -> None:
         """Connect and migrate. ``hear`` gets other processes' broadcasts, from any thread.

@@ -155,6 +155,7 @@ def _first_line(error: Exception) -> str:
 
 class PostgresDriver:
     broadcasts = True
+    files = ()
 
     def __init__(self, url: str) -> None:
         self._options = _parse(url)

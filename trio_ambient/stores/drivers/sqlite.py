@@ -113,6 +113,7 @@ class SqliteDriver:
         self._path = path
         self._may_share = may_share
         self.name = repr(str(path))
+        self.files = [Path(f"{path.absolute()}{end}") for end in ("", "-wal", "-shm", "-journal")]
         self._connection: sqlite3.Connection | None = None
         self._guard = WalGuard()
         self._hear: Callable[[str | None], None] = lambda message: None

@@ -133,6 +133,14 @@ CREATE TABLE IF NOT EXISTS ambient_cursors (
     held_until DOUBLE PRECISION
 );
 
+-- What a watch or a poll has already reported. `entry` is JSON: the whole key, and its value.
+CREATE TABLE IF NOT EXISTS ambient_seen (
+    source $name NOT NULL,
+    key $name NOT NULL,
+    entry TEXT NOT NULL,
+    PRIMARY KEY (source, key)
+);
+
 CREATE TABLE IF NOT EXISTS ambient_approvals (
     id $name PRIMARY KEY,
     run BIGINT NOT NULL,
