@@ -13,6 +13,7 @@ import trio
 
 from .._nursery import open_plain_nursery
 from ..errors import AmbientError
+from ..sources.cron.alarm import CLOCK_SLIP_SECONDS
 from .database import Database, DatabaseRequest, alone
 from .drivers.driver import Transaction
 from .text import number, to_json
@@ -20,7 +21,8 @@ from .text import number, to_json
 _TAKE = """
 INSERT INTO ambient_cursors AS c (name, holder, held_until) VALUES (?, ?, ?)
 ON CONFLICT (name) DO UPDATE SET holder = excluded.holder, held_until = excluded.held_until
-WHERE c.holder IS NULL OR c.holder = excluded.holder OR c.held_until < ? RETURNING 1
+WHERE c.holder IS NULL OR c.holder = excluded.holder OR c.held_until NOT BETWEEN ? AND ?
+RETURNING 1
 """
 _RENEW = "UPDATE ambient_cursors SET held_until = ? WHERE name = ? AND holder = ? RETURNING 1"
 _WRITE = """
@@ -97,7 +99,9 @@ class StoreCursor:
         def extend(tx: Transaction) -> bool:
             until = tx.now + self._lease
             if take:
-                return bool(tx.all(_TAKE, self._name, holder, until, tx.now))
+                # A holder that died while the clock was far ahead must not keep it until then.
+                plausible = (tx.now, until + CLOCK_SLIP_SECONDS)
+                return bool(tx.all(_TAKE, self._name, holder, until, *plausible))
             return bool(tx.all(_RENEW, until, self._name, holder))
 
         asked_at = trio.current_time()
@@ -119,8 +123,9 @@ class StoreCursor:
 
 
 class StoreWatermark:
-    """A ``TickWatermark`` that replicas can share, since it never moves backwards.
+    """A ``TickWatermark`` that replicas can share, since it does not move backwards.
 
+    The exception is a time that was written while a clock was far ahead.
     It waits out an outage, where an error would stop the schedule. Cancelling returns at once.
     """
 
@@ -139,9 +144,11 @@ class StoreWatermark:
         upsert = (
             "INSERT INTO ambient_watermarks AS w (name, microseconds) VALUES (?, ?)"
             " ON CONFLICT (name) DO UPDATE SET microseconds = excluded.microseconds"
-            " WHERE excluded.microseconds > w.microseconds"
+            " WHERE excluded.microseconds > w.microseconds OR w.microseconds > ?"
         )
-        row = (self._name, (cursor - _EPOCH) // _MICROSECOND)
-        await self._database.run(
-            lambda tx: tx.run(upsert, *row), lock=_WATERMARK_LOCK, patience=math.inf
-        )
+
+        def write(tx: Transaction) -> None:
+            far_ahead = max(tx.now, cursor.timestamp()) + CLOCK_SLIP_SECONDS
+            tx.run(upsert, self._name, (cursor - _EPOCH) // _MICROSECOND, int(far_ahead * 10**6))
+
+        await self._database.run(write, lock=_WATERMARK_LOCK, patience=math.inf)

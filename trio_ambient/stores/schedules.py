@@ -66,6 +66,16 @@ class StoreSchedules:
                 lambda tx: tx.run_each(_ADVANCE, rows), lock=self._lock, patience=math.inf
             )
 
+    async def names_ahead(self, seconds: float) -> Sequence[str]:
+        def find(tx: Transaction) -> list[Row]:
+            limit = int(tx.now + seconds)
+            select = f"SELECT {_COLUMNS} {_TICKING} > ? AND cursor_at > ?"
+            return tx.all(select, self._queue, limit, limit)
+
+        async with self._opened() as database:
+            rows = await database.read(find, math.inf)
+        return [each.name for each in await decode_all(_decode, rows)]
+
     @asynccontextmanager
     async def watching(self, on_edit: Callable[[], None]) -> AsyncIterator[None]:
         async with self._opened() as database:

@@ -9,7 +9,7 @@ import trio
 
 from tests.harness import until
 from tests.queues import eventually, serving, store_at
-from trio_ambient import AmbientAgent, AmbientError, MissedTickPolicy, open_store
+from trio_ambient import AmbientAgent, AmbientError, MissedTickPolicy, Tenants, open_store
 from trio_ambient.testing import MockWallClock, sweep_cancellation
 
 HOUR, HOURLY = 3600, "0 * * * *"
@@ -158,7 +158,8 @@ async def test_pages_and_bad_input(location_or_none):
             (lambda: schedules.add("", HOURLY), "name"),
             (lambda: schedules.add("x", "61 * * * *"), "61"),
             (lambda: schedules.add("x", HOURLY, timezone="Mars"), "time zone"),
-            (lambda: schedules.add("x", HOURLY, payload={1}), "JSON"),
+            (lambda: schedules.add("x", HOURLY, payload=object()), "JSON"),
+            (lambda: schedules.add("x", HOURLY, payload="é" * 2**19), "bytes"),
             (lambda: schedules.list(limit=-1), "limit"),
             (lambda: schedules.pause("x"), "schedule.not_found"),
             (lambda: schedules.resume("x"), "schedule.not_found"),
@@ -195,3 +196,62 @@ def test_cancelled_at_every_step(stored, tmp_path):
         scenario, seeds=[0], max_points=25 if stored else 200, autojump=not stored
     )
     assert report.points >= 15
+
+
+async def test_adding_or_editing_a_paused_schedule_keeps_the_pause(location_or_none):
+    async with bench_on(location_or_none) as bench, serving(bench.ambient(bench.store)) as app:
+        await app.schedules.add("a", HOURLY)
+        await app.schedules.pause("a")
+        for hour, expression in enumerate([HOURLY, "0 */4 * * *"], 1):
+            await app.schedules.add("a", expression)
+            await bench.advance_to(hour, app)
+            assert [(s.expression, s.paused) for s in await app.schedules.list()] == [
+                (expression, True)
+            ]
+        await app.schedules.resume("a")
+        await bench.advance_to(4, app)
+    assert bench.seen() == [("a", 4)]
+
+
+@pytest.mark.parametrize("restart", [False, True])
+async def test_a_clock_that_was_a_year_ahead_silences_nothing(location_or_none, restart, caplog):
+    async with bench_on(location_or_none) as bench:
+        app = bench.ambient(bench.store)
+        await app.schedules.add("a", HOURLY)
+
+        async def is_back():
+            await app.schedules.remove("none")  # makes the ticker look at the clock
+            return (await app.schedules.list())[0].next_tick == bench.now.replace(hour=2, minute=0)
+
+        async with serving(app):
+            bench.now = bench.now.replace(year=2031)
+            await bench.advance_to(1, app, minute=30)
+            if not restart:
+                bench.now = bench.now.replace(year=2030)
+                await eventually(is_back)
+        bench.now = bench.now.replace(year=2030)
+        async with serving(app):
+            await eventually(is_back)
+            await bench.advance_to(2, app)
+    assert bench.seen() == [("a", 2)] and "far ahead of the clock" in caplog.text
+
+
+async def test_a_full_tenant_costs_another_no_tick(location_or_none):
+    async def handle(trigger):
+        if trigger.source == "schedule:stuck":
+            await trio.sleep_forever()
+        await bench.note(trigger)
+
+    tenants = Tenants(lambda trigger: trigger.source, max_running=1, max_pending=1)
+    async with bench_on(location_or_none) as bench:
+        app = AmbientAgent.from_handler(handle, store=bench.store, tenants=tenants)
+        if bench.store is None:
+            app.schedules.use_clock(bench.clock)
+        async with serving(app):
+            for name in "stuck", "healthy":
+                await app.schedules.add(name, HOURLY)
+            for hour in range(1, 7):
+                await bench.advance_to(hour)
+                await app.schedules.remove("none")  # makes the ticker look at the clock
+                await until(lambda: len(bench.ticks) == hour)  # noqa: B023
+    assert bench.seen() == [("healthy", hour) for hour in range(1, 7)]

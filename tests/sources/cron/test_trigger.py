@@ -1,10 +1,13 @@
 from collections import Counter
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pytest
 import trio
 
-from trio_ambient import AmbientAgent, CronTrigger, MissedTickPolicy
+from tests.harness import until
+from tests.queues import serving
+from trio_ambient import AmbientAgent, CronTrigger, MissedTickPolicy, open_store
 from trio_ambient.testing import MockWallClock
 
 from .helpers import MemoryWatermark, at, read_for, run_for, times
@@ -304,3 +307,49 @@ async def test_a_handler_that_blocks_past_grace_costs_no_tick_that_was_already_d
     with trio.move_on_after(60):
         await AmbientAgent.from_handler(handle, sources).run()
     assert len(ran) == 100
+
+
+async def test_triggers_go_on_after_the_clock_was_a_year_ahead(autojump_clock):
+    clock = MockWallClock("2030-01-01T00:30:00Z")
+    first, second = cron("@hourly", clock), cron("@hourly", clock, SKIP, MemoryWatermark(None))
+    async with first.subscribe() as one, second.subscribe() as other:
+        for days in 365, -365:
+            clock.jump(days * 24 * HOUR)
+            await trio.sleep(60)
+        assert times(await read_for(one, HOUR)) == ["01:00:00"]
+        assert times(await read_for(other, 1)) == ["01:00:00"]
+
+
+async def test_a_stores_watermark_comes_back_only_from_far_ahead(location):
+    async with open_store(location) as store:
+        watermark, now = store.watermark("w"), datetime.now(UTC)
+        for ahead, kept in (timedelta(hours=1), True), (timedelta(days=365), False):
+            await watermark.write(now + ahead)
+            await watermark.write(now)
+            assert await watermark.read() == (now + ahead if kept else now)
+
+
+async def test_with_a_store_a_default_trigger_runs_a_tick_that_fell_in_a_restart(location):
+    ticks = []
+
+    async def handle(trigger):
+        ticks.append(trigger)
+
+    for time, count in ("00:59:00", 0), ("01:00:02", 1):
+        now = datetime.fromisoformat(f"2030-01-01T{time}Z")
+        source = CronTrigger("@hourly", clock=lambda now=now: now, payload=Path("reports"))
+        async with serving(AmbientAgent.from_handler(handle, source, store=location)):
+            await until(lambda count=count: len(ticks) == count)
+    assert times(ticks) == ["01:00:00"] and ticks[0].payload["data"] == "reports"
+
+
+@pytest.mark.parametrize(
+    "payload", [object(), float("nan"), "x" * 2**20], ids=["object", "NaN", "large"]
+)
+async def test_a_payload_that_cannot_be_stored_fails_the_start(tmp_path, payload):
+    async def handle(trigger):
+        pass
+
+    source = CronTrigger("@yearly", payload={"data": payload})
+    with pytest.raises(ValueError, match=r"payload of 'cron:@yearly' (cannot be stored|is over)"):
+        await AmbientAgent.from_handler(handle, source, store=tmp_path / "ambient.db").run()

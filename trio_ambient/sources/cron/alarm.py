@@ -17,6 +17,10 @@ WallClock = Callable[[], datetime]
 
 READ_CLOCK_SECONDS = 15.0  # no system tells us of a suspend or a correction portably
 
+# A clock that steps back is waited for, so that no tick repeats. One that steps back further than
+# this was wrong before, and waiting for it could silence a schedule for years.
+CLOCK_SLIP_SECONDS = 86_400
+
 # Trio runs every ready task before any new one. So if thousands of triggers woke at once, all would
 # be queued before the first run started, and the median tick would be as late as the last
 # (`benchmarks/` measures this as "cron"). They wake a few in each scheduler turn instead, for a
@@ -31,6 +35,7 @@ async def sleep_until(clock: WallClock, due: int) -> float:
     """Wait until ``clock`` shows Unix time ``due``, and give the reading that showed it.
 
     A task that wakes after others so gets the same reading, and is no later for having waited.
+    If the clock steps back by over ``CLOCK_SLIP_SECONDS``, every sleeper returns early.
     Cancellation disturbs no other sleeper.
     """
     try:
@@ -63,6 +68,7 @@ class _SharedTimer:
         self._clock = clock
         self._parked: dict[int, _Sleepers] = {}
         self._due_times: list[int] = []  # the keys of `_parked`, in order
+        self._latest_reading = 0.0
         self._leader: Task | None = None
         self._leader_sleep = trio.CancelScope()
 
@@ -78,12 +84,17 @@ class _SharedTimer:
             if self._leader is me:
                 self._choose_next_leader()
 
+    def _read_clock(self) -> float:
+        now = self._clock().timestamp()
+        self._latest_reading = max(self._latest_reading, now)
+        return now
+
     async def _park(self, due: int) -> float | None:
         """Gives ``None`` if this task was woken early, to lead."""
         sleepers = self._parked.get(due)
         if sleepers is None:
             # The leader may be asleep until later than this task is due.
-            deadline = trio.current_time() + (due - self._clock().timestamp())
+            deadline = trio.current_time() + (due - self._read_clock())
             self._leader_sleep.deadline = min(self._leader_sleep.deadline, deadline)
             sleepers = self._parked[due] = _Sleepers()
             insort(self._due_times, due)
@@ -96,7 +107,14 @@ class _SharedTimer:
 
     async def _lead(self, due: int) -> float:
         while True:
-            now = self._clock().timestamp()
+            now = self._read_clock()
+            if now < self._latest_reading - CLOCK_SLIP_SECONDS:
+                self._latest_reading = now
+                while self._due_times:
+                    sleepers = self._parked.pop(self._due_times.pop())
+                    sleepers.noticed_at = now
+                    sleepers.lot.unpark_all()
+                return now
             if self._due_times and self._due_times[0] <= now:
                 await self._wake_those_due(now)
                 if due > now:

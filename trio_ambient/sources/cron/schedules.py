@@ -18,12 +18,11 @@ import trio
 
 from ...errors import AmbientError
 from .alarm import WallClock
-from .ticks import MissedTickPolicy
+from .ticks import MissedTickPolicy, payload_as_json
 from .trigger import find_zone, system_clock
 from .zoned import ZonedPattern, shared_pattern
 
 MAX_NAME = 200
-MAX_PAYLOAD_BYTES = 2**20
 
 
 @attrs.frozen(kw_only=True)
@@ -88,6 +87,9 @@ class ScheduleTable(Protocol):
     async def advance(self, schedules: Sequence[ScheduleState]) -> None:
         """Keep these cursors, unless a schedule has another revision or is further on."""
 
+    async def names_ahead(self, seconds: float) -> Sequence[str]:
+        """Those whose cursors are more than this far in the future, and that are not paused."""
+
     def watching(self, on_edit: Callable[[], None]) -> AbstractAsyncContextManager[None]:
         """Call ``on_edit`` whenever any process may have edited one."""
 
@@ -116,7 +118,7 @@ class Schedules:
         """Add a schedule, or replace the one with this name. The arguments are a ``CronTrigger``'s.
 
         One whose times do not change keeps its position, so a program can add it at every start and
-        still catch up on what it missed. One that was paused starts ticking again.
+        still catch up on what it missed. One that is paused stays paused.
         """
         if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME:
             raise ValueError(f"a schedule's name is a text of 1 to {MAX_NAME} characters: {name!r}")
@@ -126,7 +128,7 @@ class Schedules:
             name=name,
             expression=" ".join(expression.split()),
             timezone=str(find_zone(timezone)),
-            payload=_as_json(payload, name),
+            payload=payload_as_json(payload, name),
             policy=MissedTickPolicy(missed_tick_policy).value,
             revision=secrets.randbits(62),
         )
@@ -176,19 +178,11 @@ def schedule_not_found(name: str) -> AmbientError:
 
 
 def _replaced_by(new: ScheduleState, old: ScheduleState | None, now: float) -> ScheduleState:
-    if old and old.next_tick and (old.expression, old.timezone) == (new.expression, new.timezone):
+    if old and old.next_tick is None:
+        return attrs.evolve(new, cursor=old.cursor)
+    if old and (old.expression, old.timezone) == (new.expression, new.timezone):
         return new.ticking_after(old.cursor)
     return new.ticking_after(int(now))
-
-
-def _as_json(payload: object, name: str) -> str:
-    try:
-        text = json.dumps(payload, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ValueError(f"the payload of schedule {name!r} must be JSON: {error}") from None
-    if len(text) > MAX_PAYLOAD_BYTES:
-        raise ValueError(f"the payload of schedule {name!r} is over {MAX_PAYLOAD_BYTES:,} bytes")
-    return text
 
 
 def _as_schedule(state: ScheduleState) -> Schedule:
@@ -241,6 +235,12 @@ class MemorySchedules:
         for new in schedules:
             if (old := self._by_name.get(new.name)) and old.revision == new.revision:
                 self._put(new.name, new)
+
+    async def names_ahead(self, seconds: float) -> Sequence[str]:
+        await trio.lowlevel.checkpoint()
+        limit = self._clock().timestamp() + seconds
+        later = self._by_tick[bisect.bisect_left(self._by_tick, (limit,)) :]
+        return [name for _, name in later if self._by_name[name].cursor > limit]
 
     @asynccontextmanager
     async def watching(self, on_edit: Callable[[], None]) -> AsyncIterator[None]:

@@ -3,15 +3,19 @@
 import json
 import logging
 import math
+import secrets
+from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import partial
 
 import attrs
 import trio
 
 from ..._nursery import open_plain_nursery
-from ...errors import AmbientError
+from ...errors import AmbientError, TenantFull
 from ..delivery import Deliver
 from ..source import EventSource
+from .alarm import CLOCK_SLIP_SECONDS
 from .schedules import ScheduleState, ScheduleTable
 from .ticks import MissedTickPolicy, Tick, plan_catch_up, trigger_for
 
@@ -22,6 +26,7 @@ MAX_CATCH_UP = 64
 _AT_ONCE = 256
 _LONGEST_SLEEP = 10.0  # Trio's clock stops while the host is suspended, and the wall clock does not
 _UNREADABLE_RETRY_SECONDS = 60
+_FULL_TENANT_RETRY_SECONDS = 2  # nothing tells a sender that was refused when there is room again
 
 
 class Ticker(EventSource):
@@ -29,6 +34,7 @@ class Ticker(EventSource):
 
     name = "schedules"
     rerun_failed = False
+    can_refuse = True  # so that one tenant's full queue holds up no other's ticks
 
     def __init__(self, table: ScheduleTable) -> None:
         self._table = table
@@ -38,15 +44,20 @@ class Ticker(EventSource):
         self, deliver: Deliver, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
     ) -> None:
         task_status.started()
-        busy_since = math.inf
+        busy_since = latest = math.inf
         async with self._table.watching(self._wake):
             while True:
                 self._edited = trio.Event()
                 asked_at = trio.current_time()  # a slow read must not make the next tick late
                 due, now, first = await self._table.due(_AT_ONCE)
+                if now < latest - CLOCK_SLIP_SECONDS:  # at the start, or the clock was put back
+                    latest = now
+                    await self._rewind()
+                    continue
+                latest = max(latest, now)
                 busy_since = min(busy_since, now) if due else math.inf
                 if due:
-                    await self._tick(deliver, [_plan(each, busy_since, now) for each in due], now)
+                    await self._tick(deliver, due, busy_since, now)
                 else:
                     wait = math.inf if first == math.inf else min(first - now, _LONGEST_SLEEP)
                     with trio.move_on_at(asked_at + wait):
@@ -55,21 +66,50 @@ class Ticker(EventSource):
     def _wake(self) -> None:
         self._edited.set()
 
+    async def _rewind(self) -> None:
+        """Bring back the schedules that ticked while the clock was far ahead."""
+
+        def from_now(old: ScheduleState | None, now: float) -> ScheduleState | None:
+            if old is None or old.next_tick is None or old.cursor <= now:
+                return old
+            # It is due at once, and `_plan` then finds its real next tick.
+            revision = secrets.randbits(62)
+            return attrs.evolve(old, cursor=int(now), next_tick=int(now), revision=revision)
+
+        for name in await self._table.names_ahead(CLOCK_SLIP_SECONDS):
+            logger.warning(
+                "schedule %r had ticked far ahead of the clock, and starts from now", name
+            )
+            await self._table.edit(name, from_now)
+
     async def _tick(
-        self, deliver: Deliver, plans: list[tuple[ScheduleState, list[Tick]]], now: float
+        self, deliver: Deliver, due: Sequence[ScheduleState], busy_since: float, now: float
     ) -> None:
         moment = datetime.fromtimestamp(now, UTC)
+        advanced = []
 
-        async def deliver_ticks(schedule: ScheduleState, ticks: list[Tick]) -> None:
+        async def deliver_ticks(schedule: ScheduleState) -> None:
             source, expression = f"schedule:{schedule.name}", schedule.expression
-            for tick in ticks:
-                data = json.loads(schedule.payload)
-                await deliver(trigger_for(tick, source, expression, schedule.pattern, data, moment))
+            after, ticks = _plan(schedule, busy_since, now)
+            try:
+                for tick in ticks:
+                    data = json.loads(schedule.payload)
+                    trigger = trigger_for(tick, source, expression, schedule.pattern, data, moment)
+                    if len(ticks) == 1:
+                        await deliver(trigger)
+                        continue
+                    # A catch-up may wait for room for longer than the queue remembers its ids.
+                    moved = attrs.evolve(schedule, cursor=tick.cursor)
+                    await deliver(trigger, commit=partial(self._table.advance, [moved]))
+                    schedule = moved
+            except TenantFull:  # the tick stays due, and its policy applies if it becomes late
+                after = attrs.evolve(schedule, next_tick=int(now) + _FULL_TENANT_RETRY_SECONDS)
+            advanced.append(after)
 
         async with open_plain_nursery() as nursery:  # at once, so that they share a commit
-            for schedule, ticks in plans:
-                nursery.start_soon(deliver_ticks, schedule, ticks)
-        await self._table.advance([schedule for schedule, _ in plans])
+            for schedule in due:
+                nursery.start_soon(deliver_ticks, schedule)
+        await self._table.advance(advanced)
 
 
 def _plan(

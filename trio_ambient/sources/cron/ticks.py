@@ -7,8 +7,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ...events import TriggerEvent
+from ...values import NotAValue, to_json
 from .zoned import ZonedPattern
 
+MAX_PAYLOAD_BYTES = 2**20
 COUNT_LIMIT = 10_000
 
 
@@ -50,6 +52,17 @@ def plan_catch_up(
         # The last tick moves the cursor past those over `max_catch_up` too. With a separate
         # write, a restart in between would replay the ticks that were dropped.
         yield Tick(due, latest, catch_up=True)
+
+
+def payload_as_json(payload: object, name: str) -> str:
+    """Raises ``ValueError`` now for a payload that could not be stored at the first tick."""
+    try:
+        text = to_json(payload)
+    except NotAValue as error:
+        raise ValueError(f"the payload of {name!r} cannot be stored: {error}") from None
+    if len(text.encode()) > MAX_PAYLOAD_BYTES:
+        raise ValueError(f"the payload of {name!r} is over {MAX_PAYLOAD_BYTES:,} bytes")
+    return text
 
 
 def trigger_for(

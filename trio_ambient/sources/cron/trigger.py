@@ -1,10 +1,11 @@
 """``CronTrigger``, and the watermark file that remembers its last tick."""
 
+import json
 import logging
 import os
 import secrets
 from collections.abc import Iterator
-from datetime import UTC, datetime, tzinfo
+from datetime import UTC, datetime, timedelta, tzinfo
 from datetime import timezone as fixed_offset
 from functools import partial
 from math import ceil, floor
@@ -16,11 +17,12 @@ import trio
 
 from ..._callbacks import check_not_async
 from ...errors import AmbientError
+from ...values import seconds
 from ..delivery import Deliver
 from ..source import EventSource
 from ..storage import SourceStorage, TickWatermark
-from .alarm import WallClock, sleep_until
-from .ticks import COUNT_LIMIT, MissedTickPolicy, Tick, plan_catch_up, trigger_for
+from .alarm import CLOCK_SLIP_SECONDS, WallClock, sleep_until
+from .ticks import COUNT_LIMIT, MissedTickPolicy, Tick, payload_as_json, plan_catch_up, trigger_for
 from .zoned import shared_pattern
 
 logger = logging.getLogger("trio_ambient.triggers.cron")
@@ -35,9 +37,16 @@ def system_clock() -> datetime:
 class CronTrigger(EventSource):
     """Emits a trigger at each tick of a cron expression: five fields, or six with seconds first.
 
-    A tick is missed if it is noticed over ``grace`` seconds late, and ``missed_tick_policy`` says
+    A tick is missed if it is noticed over ``grace`` late, and ``missed_tick_policy`` says
     what becomes of it. With a store or a ``watermark``, that includes the ticks that came due while
     the program was stopped.
+
+    If the clock steps back, the trigger waits for it and repeats no tick, unless the step is over a
+    day. The clock is read at least every 15 s, by one timer that all triggers share.
+
+    An expression is refused if a value is out of range, its date never comes, a step is longer than
+    its field (``*/90``), or it has a year, ``W``, ``R`` or ``H``. A range whose ends are the same
+    value is that value, such as ``MON-1`` or ``7-0``, and ``0-7`` is the whole week.
 
     Args:
         expression: A crontab expression, or a nickname such as ``@daily``.
@@ -45,7 +54,7 @@ class CronTrigger(EventSource):
         missed_tick_policy: Whether missed ticks are skipped, merged into one, or all emitted.
         watermark: Where to record the last tick. By default that is the ambient agent's store.
         max_catch_up: The most ticks that ``ALL`` emits for one gap.
-        grace: How many seconds late a tick may be and not count as missed.
+        grace: How late a tick may be and not count as missed.
         payload: Passed in each trigger's payload, as ``data``.
         clock: A function that gives the time as an aware ``datetime``, for tests.
         name: The triggers' source. By default ``cron:<expression>``, then the zone unless UTC.
@@ -61,7 +70,7 @@ class CronTrigger(EventSource):
         missed_tick_policy: MissedTickPolicy = MissedTickPolicy.SKIP,
         watermark: TickWatermark | None = None,
         max_catch_up: int = 64,
-        grace: float = 5.0,
+        grace: float | timedelta = 5.0,
         payload: Any = None,
         clock: WallClock = system_clock,
         name: str | None = None,
@@ -70,7 +79,7 @@ class CronTrigger(EventSource):
             raise TypeError(f"expression must be a str, got {expression!r}")
         if not isinstance(max_catch_up, int) or max_catch_up < 0:
             raise ValueError(f"max_catch_up must be an integer, 0 or more, got {max_catch_up!r}")
-        if not grace > 0:
+        if not (grace := seconds(grace, "grace")) > 0:
             raise ValueError(f"grace must be over 0, or every tick is missed; got {grace!r}")
         if watermark is not None and not hasattr(watermark, "write"):
             raise TypeError(f"watermark must be like FileTickWatermark(path), got {watermark!r}")
@@ -91,7 +100,11 @@ class CronTrigger(EventSource):
         self._emitted_until = 0
 
     def use_store(self, storage: SourceStorage) -> None:
-        """Take a watermark from ``storage``, unless one was given."""
+        """Take a watermark from ``storage``, unless one was given.
+
+        Raises ``ValueError`` for a payload that is no value, or is over 1 MiB as JSON.
+        """
+        self._data = json.loads(payload_as_json(self._data, self.name))
         if self._takes_stores_watermark:
             self._watermark = storage.watermark(self.name)
 
@@ -106,9 +119,11 @@ class CronTrigger(EventSource):
         cursor = await self._find_cursor(_unix_seconds(self._clock(), "the clock's time"))
         task_status.started()
         while True:
+            cursor = await self._rewind_if_far_ahead(cursor)
             due = self._pattern.next_tick(cursor)
-            late_before = await sleep_until(self._clock, due) - self._grace
-            if due >= late_before:
+            if (now := await sleep_until(self._clock, due)) < due:
+                continue
+            if due >= (late_before := now - self._grace):
                 await self._emit(deliver, Tick(due, due))
                 cursor = due
             else:
@@ -122,10 +137,19 @@ class CronTrigger(EventSource):
             # Without this, a stop before the first tick would hide that tick from the next start.
             cursor = max(began, self._emitted_until)
             await self._watermark.write(datetime.fromtimestamp(cursor, UTC))
-        elif cursor > began + self._grace:
+        elif began + self._grace < cursor <= began + CLOCK_SLIP_SECONDS:
             ahead = cursor - began
             logger.warning("%r: no ticks for %d s, as the watermark is ahead", self.name, ahead)
         return max(cursor, self._emitted_until)
+
+    async def _rewind_if_far_ahead(self, cursor: int) -> int:
+        if cursor <= (now := floor(self._clock().timestamp())) + CLOCK_SLIP_SECONDS:
+            return cursor
+        logger.warning("%r had ticked far ahead of the clock, and starts from now", self.name)
+        if self._watermark is not None:
+            await self._watermark.write(datetime.fromtimestamp(now, UTC))
+        self._emitted_until = now
+        return now
 
     async def _read_watermark(self) -> int | None:
         cursor = None if self._watermark is None else await self._watermark.read()
@@ -135,7 +159,8 @@ class CronTrigger(EventSource):
         # After the host wakes from a suspend, every trigger catches up at once. Let others run.
         await trio.lowlevel.checkpoint()
         # Another replica may have dealt with some of these ticks.
-        cursor = max(cursor, await self._read_watermark() or cursor)
+        if cursor < (shared := await self._read_watermark() or 0) <= until + CLOCK_SLIP_SECONDS:
+            cursor = shared
         if self._pattern.next_tick(cursor) > until:
             return cursor
         latest = self._pattern.last_tick(cursor, until)
