@@ -3,9 +3,11 @@ import traceback
 
 import pytest
 import trio
+import trio.testing
 
 from tests.harness import until
 from tests.postgres import free_port
+from trio_ambient import AmbientAgent, FailRun
 from trio_ambient.testing import check_event_source, sweep_cancellation
 
 from .helpers import Collector, collecting, start_error
@@ -152,6 +154,88 @@ async def test_a_deleted_stream_gets_its_group_again(stream):
         await until(lambda: got.ids == ids)
 
 
+async def test_without_a_store_an_entry_is_acknowledged_after_its_run(stream):
+    ids, started = await stream.add(*range(50)), []
+
+    async def handle(trigger):
+        started.append(trigger.id)
+        if trigger.id == ids[0]:
+            raise FailRun("a dead letter is dealt with too", retry=False)
+        if stuck and trigger.id not in ids[:10]:
+            await trio.sleep_forever()
+
+    for stuck, left in (True, 40), (False, 0):  # noqa: B007 - the handler reads it
+        started.clear()
+        ambient = AmbientAgent.from_handler(handle, stream.source(consumer="me"))
+        async with trio.open_nursery() as nursery:
+            await nursery.start(ambient.run)
+            await until(lambda: len(started) > 10)
+            await stream.until_pending(left)
+            await ambient.drain(0.05)
+        await stream.until_pending(left)
+    assert sorted(started) == sorted(ids[10:])
+
+
+@pytest.mark.parametrize("store", [None, "ambient.db"])
+async def test_a_recreated_streams_entries_are_no_duplicates(stream, store, tmp_path):
+    seen = []
+
+    async def handle(trigger):
+        seen.append((trigger.id, trigger.payload["n"]))
+
+    ambient = AmbientAgent.from_handler(handle, stream.source(), store=store and tmp_path / store)
+    async with trio.open_nursery() as nursery:
+        await nursery.start(ambient.run)
+        for count, n in enumerate("aab", 1):
+            await stream.call("xadd", {"n": n}, identifier="1-0")
+            await until(lambda: len(seen) == count)  # noqa: B023
+            await stream.until_pending(0)
+            async with stream.redis.client() as client:
+                await client.delete([stream.key])
+        await ambient.drain()
+    assert seen == [("1-0", "a"), ("1-0#2", "a"), ("1-0#3", "b")]
+
+
+async def account(stream, rule):
+    """The URL of a new account that has every stream command, but for `rule`."""
+    async with stream.redis.client() as client:
+        await client.acl_setuser(stream.key, "on", ">pw", "~*", "+@stream", "+@connection", rule)
+    return f"redis://{stream.key}:pw@127.0.0.1:{stream.redis.port}"
+
+
+@pytest.mark.parametrize("command", ["xreadgroup", "xack", "xpending", "xclaim", "xautoclaim"])
+async def test_a_missing_permission_is_refused_at_the_start(stream, command):
+    error = await start_error(stream.source(await account(stream, f"-{command}")))
+    assert error.code == "redis.refused" and command in error.message
+
+
+@pytest.mark.parametrize("limit", ["-xgroup", "-xinfo", "a full server"])
+async def test_an_existing_group_is_read_despite(stream, limit):
+    ids = await stream.add(1)
+    await stream.call("xgroup_create", "g", "0")
+    url = await account(stream, limit) if limit.startswith("-") else None
+    async with stream.redis.client() as client:
+        await client.config_set({"maxmemory": 0 if url else 1})
+        try:
+            async with collecting(stream.source(url)) as got:
+                await until(lambda: got.ids == ids)
+        finally:
+            await client.config_set({"maxmemory": 0})
+
+
+@pytest.mark.parametrize("heir", ["crashed", "another"])
+async def test_trimmed_entries_are_logged(stream, heir, caplog):
+    pending = await stream.add(1, 2)
+    async with collecting(stream.source(consumer="crashed"), room=0) as got:
+        await until(lambda: got.waiting)
+    *unread, kept = await stream.add(3, 4, 5, 6)
+    async with stream.redis.client() as client:
+        await client.xtrim(stream.key, trim_strategy=b"MAXLEN", threshold=1)
+    async with collecting(stream.source(consumer=heir, reclaim_after=0.05)) as got:
+        await until(lambda: got.ids == [kept] and ", ".join(pending) in caplog.text)
+    assert caplog.text.count(f"{len(unread)} entries after {pending[-1]} were trimmed") == 1
+
+
 async def test_set_up_errors_name_the_cause_and_not_the_password(redis, stream):
     await stream.call("set", "not a stream")
     other_name = redis.tls_url.replace("127.0.0.1", "localhost")
@@ -188,3 +272,21 @@ def test_a_bad_url_is_refused_without_being_quoted(url):
     with pytest.raises(ValueError, match="url must look like") as caught:
         RedisStreamSource(url, "s", group="g")
     assert "s3cret" not in "".join(traceback.format_exception(caught.value))
+
+
+async def test_a_run_that_ends_early_in_a_drain_is_acknowledged(stream):
+    await stream.add(1)
+    started, may_end = trio.Event(), trio.Event()
+
+    async def handle(trigger):
+        started.set()
+        await may_end.wait()
+
+    ambient = AmbientAgent.from_handler(handle, stream.source())
+    async with trio.open_nursery() as nursery:
+        await nursery.start(ambient.run)
+        await started.wait()
+        ambient.request_drain()
+        await trio.testing.wait_all_tasks_blocked()
+        may_end.set()
+    assert (await stream.call("xpending", "g")).pending == 0

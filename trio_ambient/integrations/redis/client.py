@@ -1,8 +1,8 @@
 """The connection to Redis, and the commands of one member of a consumer group."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import attrs
@@ -20,7 +20,10 @@ from .._secrets import error_without
 
 _REPLY_SECONDS = 30.0
 
-_BATCH = 32
+BATCH = 32
+_IDS_PER_COMMAND = 1000
+FIRST_ID = b"0-0"
+_LAST_ID = b"18446744073709551615-18446744073709551614"
 _LONGEST_BLOCK = 5.0  # well within the time after which a silent server counts as gone
 
 # Deleting a consumer discards its pending entries, so the test and the deletion must be atomic.
@@ -106,6 +109,11 @@ class RedisServer:
         return client
 
 
+class Claimed(NamedTuple):
+    entries: Sequence[StreamEntry]
+    gone: Sequence[bytes]  # the ids of pending entries that were trimmed or deleted
+
+
 @attrs.frozen
 class Consumer:
     """Each method is one or two commands. A cancelled one may still have reached the server."""
@@ -116,38 +124,74 @@ class Consumer:
     _name: str
 
     async def join(self) -> None:
-        with suppress(exceptions.StreamDuplicateConsumerGroupError):
-            await self._client.xgroup_create(self._stream, self._group, "0", mkstream=True)
+        """Create the group only if it is missing: a full server or a reader's account cannot."""
+        try:
+            await self._client.xpending(self._stream, self._group)
+        except exceptions.StreamConsumerGroupError:
+            with suppress(exceptions.StreamDuplicateConsumerGroupError):
+                await self._client.xgroup_create(self._stream, self._group, "0", mkstream=True)
+
+    async def check_permissions(self) -> None:
+        """Run each command that reading needs, on an id that no entry has."""
+        await self._client.xreadgroup(self._group, self._name, {self._stream: _LAST_ID})
+        await self.claim_idle(1, _LAST_ID)
+        await self.renew_claims([_LAST_ID])
+        await self.acknowledge([_LAST_ID])
 
     async def read_new(self, wait: float) -> Sequence[StreamEntry]:
         block = _millis(min(wait, _LONGEST_BLOCK))
         found = await self._client.xreadgroup(
-            self._group, self._name, {self._stream: ">"}, count=_BATCH, block=block
+            self._group, self._name, {self._stream: ">"}, count=BATCH, block=block
         )
         return found[self._stream.encode()] if found else ()
 
-    async def read_own_pending(self) -> Sequence[StreamEntry]:
-        """What this consumer was sent earlier and has not acknowledged."""
-        # XREADGROUP could list these too, but coredis fails on one that has since been deleted.
-        while ids := await self._own_pending_ids():
-            if entries := await self._client.xclaim(self._stream, self._group, self._name, 0, ids):
-                return cast(Sequence[StreamEntry], entries)
-        return ()
+    async def own_pending_ids(self) -> list[bytes]:
+        """Of what this consumer was sent and has not acknowledged, oldest first."""
+        ids: list[bytes] = []
+        while True:
+            start = b"(" + ids[-1] if ids else b"-"
+            page = await self._client.xpending(
+                self._stream, self._group, start, "+", _IDS_PER_COMMAND, consumer=self._name
+            )
+            pending = cast(Sequence[StreamPendingExt], page)
+            ids += (cast(bytes, entry.identifier) for entry in pending)
+            if len(pending) < _IDS_PER_COMMAND:
+                return ids
 
-    async def claim_idle(self, idle: float, start: bytes) -> tuple[Sequence[StreamEntry], bytes]:
+    async def read_again(self, ids: Sequence[bytes]) -> Claimed:
+        # XREADGROUP could give these too, but coredis fails on one that has since been deleted.
+        found = await self._client.xclaim(self._stream, self._group, self._name, 0, list(ids))
+        entries = cast(Sequence[StreamEntry], found)
+        kept = {entry.identifier for entry in entries}
+        return Claimed(entries, [each for each in ids if each not in kept])
+
+    async def claim_idle(self, idle: float, start: bytes) -> tuple[Claimed, bytes]:
         """Take entries that nobody has touched for ``idle`` seconds. Also gives the next start."""
-        found = await self._client.xautoclaim(
-            self._stream, self._group, self._name, _millis(idle), start, count=_BATCH
+        found: Any = await self._client.xautoclaim(
+            self._stream, self._group, self._name, _millis(idle), start, count=BATCH
         )
-        return cast(Sequence[StreamEntry], found[1]), found[0]
+        next_start, entries, deleted = found
+        return Claimed(entries, deleted), next_start
 
-    async def renew_claims(self) -> None:
-        """Reset the idle time of this consumer's pending entries, so that no other takes them."""
-        if ids := await self._own_pending_ids():
-            await self._client.xclaim(self._stream, self._group, self._name, 0, ids, justid=True)
+    async def renew_claims(self, ids: Sequence[bytes]) -> None:
+        """Reset these entries' idle time, so that no other consumer takes them."""
+        for some in in_batches(ids, _IDS_PER_COMMAND):
+            await self._client.xclaim(self._stream, self._group, self._name, 0, some, justid=True)
 
-    async def acknowledge(self, entry: StreamEntry) -> None:
-        await self._client.xack(self._stream, self._group, [entry.identifier])
+    async def acknowledge(self, ids: Sequence[bytes]) -> None:
+        await self._client.xack(self._stream, self._group, list(ids))
+
+    async def trimmed_unread(self) -> tuple[int, str]:
+        """How many entries were trimmed before the group read them, and after which id."""
+        with suppress(exceptions.ResponseError):  # an account without XINFO cannot tell
+            # In this order, what other members read and trim in between cannot look like a loss.
+            stream: Any = await self._client.xinfo_stream(self._stream)
+            groups: Any = await self._client.xinfo_groups(self._stream)
+            for group in groups:
+                if group[b"name"] == self._group.encode() and group[b"entries-read"] is not None:
+                    unread = stream["entries-added"] - stream["length"] - group[b"entries-read"]
+                    return max(0, unread), group[b"last-delivered-id"].decode()
+        return 0, ""
 
     async def delete_idle_consumers(self, idle: float) -> None:
         # Only tidying, so an account or a server that allows no scripts can do without it.
@@ -155,12 +199,6 @@ class Consumer:
             await self._client.eval(
                 _DELETE_IDLE_CONSUMERS, [self._stream], [self._group, self._name, _millis(idle)]
             )
-
-    async def _own_pending_ids(self) -> list[str | bytes]:
-        pending = await self._client.xpending(
-            self._stream, self._group, start="-", end="+", count=_BATCH, consumer=self._name
-        )
-        return [entry.identifier for entry in cast(Sequence[StreamPendingExt], pending)]
 
 
 @asynccontextmanager
@@ -184,6 +222,10 @@ async def open_consumer(
             raise error from error.__cause__
         what = f"cannot read the stream {stream!r} at {server}"
         raise error_without(server.password, code, what, cause) from None
+
+
+def in_batches(ids: Sequence[bytes], size: int) -> Iterator[list[Any]]:
+    return (list(ids[start : start + size]) for start in range(0, len(ids), size))
 
 
 def _millis(seconds: float) -> int:
