@@ -11,8 +11,8 @@ from trio_ambient.integrations.imap import MailSource
 
 
 def from_a_person(trigger):
-    # An agent that answers automatic replies can start an endless exchange.
-    return trigger.headers.get("auto-submitted", "no") == "no"
+    # Two programs that answer each other's mail never stop.
+    return not trigger.payload["automatic"]
 
 
 async def note(trigger):

@@ -150,13 +150,14 @@ async def test_the_starting_point_is_stored_before_it_has_started(box):
         await until(lambda: subjects(got) == ["new"])
 
 
-async def test_a_message_that_is_deleted_while_it_waits_is_passed_over(box):
+async def test_a_message_that_is_deleted_while_it_waits_is_logged(box, caplog):
     await box.send("a", "deleted", "c")
     async with collecting(box.source(existing=True), room=0) as got:
         await until(lambda: got.waiting)
         await box.run(["select"], ["store", "2", "+FLAGS", r"\Deleted"], ["expunge"])
         got.room = 9
         await until(lambda: subjects(got) == ["a", "c"])
+    assert "message 2 was deleted" in caplog.text
 
 
 async def test_a_backlog_longer_than_one_search_comes_in_order(box, monkeypatch):
@@ -238,6 +239,37 @@ async def test_a_message_that_the_server_cannot_send_blocks_nothing(dovecot, box
     assert got.payloads[0]["uid"] == 1
 
 
+async def test_starttls(dovecot, box):
+    await box.send("a")
+    source = box.source(starttls=True, tls=dovecot.trusting_context(), existing=True)
+    async with collecting(source) as got:
+        await until(lambda: subjects(got) == ["a"])
+    error = await start_error(box.source(starttls=True, tls=True))
+    assert "certificate verify failed" in error.message
+
+
+async def test_each_connection_gets_a_fresh_token(box, caplog):
+    caplog.set_level(logging.DEBUG)
+    tokens = [PASSWORD, "an expired token", PASSWORD]
+
+    async def token():
+        return tokens.pop(0)
+
+    await box.send("a")
+    async with collecting(box.source(password=None, token=token, existing=True)) as got:
+        await until(lambda: subjects(got) == ["a"])
+    assert not tokens and "imap.refused" in caplog.text
+    assert "an expired token" not in caplog.text and "dXNlcj" not in caplog.text  # "user="
+
+
+@pytest.mark.parametrize("user", ["Support Desk", 'say"hi"', "CORP\\ana"])
+async def test_a_users_name_is_quoted(dovecot, user):
+    cursor = SharedCursor()
+    options = {"port": dovecot.port, "tls": False, "cursor": cursor}
+    async with collecting(MailSource("127.0.0.1", user, PASSWORD, **options)):
+        assert (dovecot.folder / "mail" / user.lower()).is_dir()
+
+
 async def test_a_password_need_not_be_ascii(dovecot, caplog):
     caplog.set_level(logging.DEBUG)
     cursor = SharedCursor()
@@ -265,7 +297,7 @@ async def test_set_up_errors_name_the_cause_and_not_the_password(dovecot, box):
 
 @pytest.mark.parametrize(
     "mistake",
-    [{"password": None}, {"port": "993"}, {"tls": None}, {"max_message_bytes": 0}],
+    [{"password": None}, {"port": "993"}, {"tls": None}, {"token": "t"}, {"max_message_bytes": 0}],
     ids=str,
 )
 def test_a_bad_argument_is_named(mistake):

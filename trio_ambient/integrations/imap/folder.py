@@ -1,10 +1,15 @@
-"""A connection to one IMAP folder. Commands run in a thread, and waiting is Trio's."""
+"""A connection to one IMAP folder, and how far it has been read.
+
+Commands run in a thread, and waiting is Trio's.
+"""
 
 import hashlib
 import imaplib
+import inspect
+import re
 import socket
 import ssl
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple, Self, TypeVar
@@ -22,27 +27,46 @@ Result = TypeVar("Result")
 _REPLY_SECONDS = 60.0
 # Looking again this often finds a dead connection, and mail on a server that has no IDLE.
 _LONGEST_WAIT = 30.0
+# RFC 5530's codes for a refusal that will pass, and the words of servers that give no code.
+_TEMPORARY = re.compile(r"\[(UNAVAILABLE|INUSE|LIMIT)\]|throttl|try again|temporar", re.IGNORECASE)
 _LONGEST_LINE = 1 << 20
 _UIDS_PER_SEARCH = 10_000  # the answer is one line, of up to 11 bytes for each
 _IDENTIFYING_HEADERS = "BODY.PEEK[HEADER.FIELDS (MESSAGE-ID DATE FROM SUBJECT)]"
 
 
-@attrs.frozen
+class TemporaryRefusal(AmbientError):
+    """The server has asked us to come back later."""
+
+
+@attrs.frozen(kw_only=True)
 class Account:
     host: str
     port: int
     tls: bool | ssl.SSLContext
+    starttls: bool
     user: str
-    password: str = attrs.field(repr=False)
+    secret: str | None = attrs.field(repr=False)  # the password, or this connection's token
+    token: Callable[[], Awaitable[str] | str] | None = attrs.field(repr=False)
     folder: str
 
+    async def with_fresh_token(self) -> Self:
+        if self.token is None:
+            return self
+        with trio.fail_after(_REPLY_SECONDS):
+            token = await found if inspect.isawaitable(found := self.token()) else found
+        if not isinstance(token, str) or not token:
+            raise TypeError(f"token must give a non-empty str, not a {type(token).__name__}")
+        return attrs.evolve(self, secret=token)
+
     def error(self, cause: BaseException) -> AmbientError:
-        said_no = isinstance(cause, imaplib.IMAP4.error) and not isinstance(
-            cause, imaplib.IMAP4.abort
-        )
         what = f"cannot read {self.folder!r} of {self.user!r} at {self.host}:{self.port}"
-        code = "imap.refused" if said_no else "imap.unavailable"
-        return error_without(self.password, code, what, cause)
+        error = error_without(self.secret, "imap.unavailable", what, cause)
+        if not isinstance(cause, imaplib.IMAP4.error):
+            return error
+        if _TEMPORARY.search(str(cause)):
+            return TemporaryRefusal(error.code, error.message)
+        hung_up = isinstance(cause, imaplib.IMAP4.abort)
+        return error if hung_up else AmbientError("imap.refused", error.message)
 
 
 class Stamp(NamedTuple):
@@ -63,8 +87,19 @@ class _Protocol(imaplib.IMAP4):
 
     def __init__(self, sock: socket.socket, resources: ExitStack) -> None:
         self.sock = sock
+        self._resources = resources
         self._reader = resources.enter_context(sock.makefile("rb"))
         super().__init__()
+
+    def start_tls(self, wrap: Callable[[socket.socket], socket.socket]) -> None:
+        """Raises if the server does not agree, so nothing is ever sent unencrypted instead."""
+        if "STARTTLS" not in self.capabilities or self.xatom("STARTTLS")[0] != "OK":
+            raise self.error("the server does not offer STARTTLS")
+        # What the server said before this may be forged, so none of it is kept.
+        self.sock = wrap(self.sock)
+        self._reader = self._resources.enter_context(self.sock.makefile("rb"))
+        self.untagged_responses.clear()
+        self.capabilities = tuple(self.capability()[1][-1].decode().upper().split())
 
     def open(self, host: str = "", port: int = 0, timeout: float | None = None) -> None:
         pass
@@ -102,6 +137,13 @@ class _Client(IMAPClient):  # type: ignore[misc]
     def _create_IMAP4(self) -> _Protocol:
         return self.protocol
 
+    def idle(self) -> None:
+        """IMAPClient's own fails if the server says anything before its ``+``, as it may."""
+        self._idle_tag = self._imap._command("IDLE")
+        while self._imap._get_response() is not None:
+            if self._imap.tagged_commands[self._idle_tag]:
+                raise self.Error(f"IDLE failed: {self._imap.tagged_commands[self._idle_tag]}")
+
 
 class Folder:
     """Read-only: nothing here marks, moves or deletes a message."""
@@ -111,6 +153,7 @@ class Folder:
         self._socket = sock
         self._client = client
         self._count = 0  # how many messages the folder had when it was last examined
+        self._per_search = _UIDS_PER_SEARCH
 
     async def examine(self) -> int:
         """Open the folder afresh, and give its UIDVALIDITY."""
@@ -119,6 +162,10 @@ class Folder:
             status = self._client.select_folder(self._account.folder, readonly=True)
             self._client.protocol.response("EXISTS")  # forget it, so that the next one is news
             self._count = status[b"EXISTS"]
+            for capability in self._client.capabilities():
+                # Such a server silently leaves the oldest out of a larger search (RFC 9738).
+                if limit := re.fullmatch(rb"MESSAGELIMIT=([1-9]\d*)", capability):
+                    self._per_search = min(int(limit[1]), _UIDS_PER_SEARCH)
             return int(status[b"UIDVALIDITY"])
 
         return await _in_thread(self._account, examine)
@@ -135,8 +182,8 @@ class Folder:
         # UIDs can have huge gaps, so the search is bounded by positions in the folder instead.
         # The newest come first, since nearly always nothing before them is wanted.
         found: list[int] = []
-        for last in range(self._count, 0, -_UIDS_PER_SEARCH):
-            positions = f"{max(1, last - _UIDS_PER_SEARCH + 1)}:{last}"
+        for last in range(self._count, 0, -self._per_search):
+            positions = f"{max(1, last - self._per_search + 1)}:{last}"
             # `n:*` matches the last message even if its UID is below n.
             uids = await self._search(positions, "UID", f"{uid + 1}:*", *criteria)
             if later := sorted(each for each in uids if each > uid):
@@ -146,21 +193,24 @@ class Folder:
         return found
 
     async def fetch(self, uid: int, max_bytes: int) -> Fetched | None:
-        """The start of a message, or ``None`` if it has been deleted."""
+        """The start of a message, or ``None`` if the server no longer lists it."""
         wanted = ["INTERNALDATE", "RFC822.SIZE", _IDENTIFYING_HEADERS]
         if max_bytes:
             wanted.append(f"BODY.PEEK[]<0.{max_bytes}>")
 
+        def is_listed() -> bool:
+            self._client.noop()  # lets the server tell us of deletions
+            return uid in self._client.search(["UID", uid])
+
         def fetch() -> Fetched | None:
-            found = self._client.fetch([uid], wanted).get(uid, {})
-            data = found.get(b"BODY[]<0>") if max_bytes else b""
-            if data is None or b"INTERNALDATE" not in found:
+            try:
+                fetched = _as_fetched(self._client.fetch([uid], wanted).get(uid, {}), max_bytes)
+            except (LookupError, self._client.Error) as error:
+                hung_up = isinstance(error, self._client.AbortError)
+                if hung_up or _TEMPORARY.search(str(error)) or is_listed():
+                    raise
                 return None
-            # Servers differ in how they spell this key when they repeat it.
-            [headers] = (value for key, value in found.items() if key.startswith(b"BODY[HEADER"))
-            digest = hashlib.blake2s(headers or b"", digest_size=12).hexdigest()
-            stamp = Stamp(int(found[b"INTERNALDATE"].timestamp()), digest)
-            return Fetched(stamp, found[b"RFC822.SIZE"], data)
+            return fetched if fetched.size or is_listed() else None  # Dovecot sends it empty
 
         return await _in_thread(self._account, fetch)
 
@@ -180,9 +230,21 @@ class Folder:
         return await _in_thread(self._account, lambda: list(self._client.search(list(criteria))))
 
 
+def _as_fetched(found: dict[bytes, Any], max_bytes: int) -> Fetched:
+    def item(start: bytes) -> bytes:  # servers differ in how they end these keys
+        return next((value for key, value in found.items() if key.startswith(start)), None) or b""
+
+    data, size = item(b"BODY[]"), found.get(b"RFC822.SIZE")
+    if not found.get(b"INTERNALDATE") or (max_bytes and not data and size != 0):
+        raise LookupError("the server lists a message, but did not send it")
+    digest = hashlib.blake2s(item(b"BODY[HEADER"), digest_size=12).hexdigest()
+    return Fetched(Stamp(int(found[b"INTERNALDATE"].timestamp()), digest), size or len(data), data)
+
+
 @asynccontextmanager
 async def open_folder(account: Account) -> AsyncIterator[Folder]:
     """Connect and log in. Cancelling the block interrupts a command that is under way."""
+    account = await account.with_fresh_token()
     try:
         with trio.fail_after(_REPLY_SECONDS):
             stream = await trio.open_tcp_stream(account.host, account.port)
@@ -208,17 +270,35 @@ async def _shut_down_when_cancelled(sock: trio.socket.SocketType) -> None:
 def _log_in(account: Account, connected: trio.socket.SocketType, resources: ExitStack) -> _Client:
     sock = resources.enter_context(socket.socket(fileno=socket.dup(connected.fileno())))
     sock.settimeout(_REPLY_SECONDS)
-    if account.tls:
-        context = ssl.create_default_context() if account.tls is True else account.tls
-        sock = resources.enter_context(context.wrap_socket(sock, server_hostname=account.host))
-    client = _Client(account.host, _Protocol(sock, resources))
-    credentials = account.user + account.password
-    # Every server has LOGIN, but that command can carry only printable ASCII.
-    if credentials.isascii() and credentials.isprintable():
-        client.login(account.user, account.password)
-    else:
-        client.plain_login(account.user, account.password)
+
+    def wrap(plain: socket.socket) -> socket.socket:
+        tls = account.tls
+        context = tls if isinstance(tls, ssl.SSLContext) else ssl.create_default_context()
+        return resources.enter_context(context.wrap_socket(plain, server_hostname=account.host))
+
+    protocol = _Protocol(wrap(sock) if account.tls and not account.starttls else sock, resources)
+    if account.starttls:
+        protocol.start_tls(wrap)
+    client = _Client(account.host, protocol)
+    _authenticate(account, client)
+    if client.has_capability("ID"):  # NetEase's servers open no folder until they have this
+        protocol.xatom("ID", '("name" "trio-ambient")')
     return client
+
+
+def _authenticate(account: Account, client: _Client) -> None:
+    user, secret, offered = account.user, account.secret or "", client.protocol.capabilities
+    if account.token is not None:
+        # A challenge with any text in it describes an error, and wants an empty answer.
+        answer = f"user={user}\1auth=Bearer {secret}\1\1".encode()
+        client.protocol.authenticate("XOAUTH2", lambda challenge: b"" if challenge else answer)
+    elif "LOGINDISABLED" in offered and "AUTH=PLAIN" not in offered:
+        raise client.Error("the server takes no password here: it needs `starttls` or `token`")
+    elif "LOGINDISABLED" not in offered and re.fullmatch("[ -~]*", user + secret):
+        # Every server has LOGIN, but it carries only printable ASCII. imaplib quotes the password.
+        client.login('"' + re.sub(r'["\\]', r"\\\g<0>", user) + '"', secret)
+    else:
+        client.plain_login(user, secret)
 
 
 async def _in_thread(account: Account, command: Callable[[], Result]) -> Result:
