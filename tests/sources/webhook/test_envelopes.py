@@ -192,7 +192,7 @@ async def test_the_plain_json_that_adks_eventarc_route_takes(engine, body, id, d
         ("cloudevents", {"data_base64": 5}, STRUCTURED, "'data_base64' is not base64"),
         ("cloudevents", {}, BATCH, "array"),
         ("cloudevents", [{"id": "1"}, 2], BATCH, "JSON object"),
-        ("cloudevents", [{}] * 1001, BATCH, "at most 1000"),
+        ("cloudevents", [{}] * 5001, BATCH, "at most 5000"),
         ("cloudevents", {}, {"ce-id": "%FF"}, "'ce-id'"),
     ],
 )
@@ -212,7 +212,13 @@ async def test_the_default_limit_leaves_room_for_base64(engine, envelope):
     response, [trigger] = await send(engine, envelope, push(b"a" * 2**20))
     message = trigger.payload if envelope == "pubsub" else trigger.payload["data"]
     assert (response.status, len(message["data"])) == (200, 2**20)
-    assert (await send(engine, envelope, push(b"a" * 2**21)))[0].status == 413
+    status = (await send(engine, envelope, push(b"a" * 10_000_000)))[0].status
+    assert status == (200 if envelope == "pubsub" else 413)
+
+
+async def test_event_grids_largest_batch(engine):
+    response, triggers = await send(engine, "cloudevents", [{"id": "1"}] * 5000, BATCH)
+    assert (response.status, len(triggers)) == (200, 5000)
 
 
 @pytest.mark.parametrize(

@@ -138,11 +138,17 @@ async def test_microsoft_graphs_token_comes_back_as_plain_text(engine):
 
 
 @pytest.mark.parametrize("resource", ["me/messages/1", "x" * 100_000], ids=["small", "large"])
-async def test_microsoft_graph_needs_the_client_state_in_every_notification(engine, resource):
+async def test_microsoft_graph_passes_only_notifications_with_the_client_state(
+    engine, resource, caplog
+):
     good = {"resource": resource, "clientState": "s3cret"}
-    bad = [[], [good, {}], [good | {"clientState": "\ud83d"}], [good, 1], good]
+    bad = [[], [{}], [good | {"clientState": "\ud83d"}], [1], good]
+    stale = {"subscriptionId": "sub-7", "clientState": "an old one"}
     async with receiving(engine, verifier=MicrosoftGraphVerifier("s3cret")) as (hook, triggers):
         for body in [b"{", b"[]", *(json.dumps({"value": each}).encode() for each in bad)]:
             assert (await post(hook.port, body)).status == 401
-        assert (await post(hook.port, json.dumps({"value": [good, good]}).encode())).status == 200
+        assert (
+            await post(hook.port, json.dumps({"value": [good, stale, 1, good]}).encode())
+        ).status == 200
     assert [trigger.payload for trigger in triggers] == [{"value": [{"resource": resource}] * 2}]
+    assert "sub-7" in caplog.text and "an old one" not in caplog.text

@@ -12,6 +12,7 @@ from tests.http_client import post
 from trio_ambient import (
     AmbientAgent,
     Batch,
+    FailRun,
     WebhookMount,
     WebhookRejected,
     WebhookServer,
@@ -33,6 +34,8 @@ async def work(trigger):
         await trio.sleep_forever()
     if trigger.payload == "fail":
         raise ValueError('no luck\nTraceback (most recent call last):\n  File "secret.py"')
+    if trigger.payload == "refuse":
+        raise FailRun("out of stock", retry=False)
     return {"saw": trigger.payload}
 
 
@@ -90,14 +93,15 @@ async def test_a_sender_reads_awaits_and_cancels_its_runs(server, location_or_no
         assert (await start(server, 2, prefer='x, WAIT="20"'))["result"] == {"saw": 2}
 
         failed = await start(server, "fail", prefer="wait=20")
-        assert failed["status"] == "dead" and failed["error"].endswith("ValueError: no luck")
+        assert (failed["status"], failed["error"]) == ("dead", "the run failed")
+        assert (await start(server, "refuse", prefer="wait=20"))["error"] == "out of stock"
 
         address = f"/hook/runs/{(await start(server, 'hang'))['run']}"
         await until(lambda: ambient.statistics().running)
         assert (await ask(server, "GET", address))[1]["status"] == "running"
         status, cancelled = await ask(server, "DELETE", address, prefer="wait=20")
         assert (status, cancelled["status"]) == (200, "cancelled")
-        assert "cancelled on request" in cancelled["error"]
+        assert cancelled["error"] == "the run was cancelled"
 
 
 async def test_others_runs_look_like_unknown_ones(server, location_or_none):

@@ -88,7 +88,7 @@ async def test_a_deadline_passes(engine, held_back, reason, nursery, mock_clock)
 
 async def test_a_large_github_delivery_is_logged_with_what_it_takes_to_resend_it(engine, caplog):
     body = b" " * 1_100_000
-    async with receiving(engine, verifier=GitHubVerifier(SECRET)) as (hook, _):
+    async with receiving(engine, verifier=GitHubVerifier(SECRET), max_body_bytes=9) as (hook, _):
         assert (await post(hook.port, body, headers=github(body))).status == 413
     [record] = caplog.records
     assert record.levelno == logging.WARNING

@@ -257,7 +257,8 @@ async def test_slacks_handshakes_start_no_run(engine):
 @pytest.mark.parametrize("interaction", [False, True])
 async def test_slacks_commands_and_interactions(engine, interaction):
     payload = {"command": "/ask", "text": "é & more", "blank": "", "trigger_id": "t-1"}
-    body = urlencode({"payload": json.dumps(payload)} if interaction else payload).encode()
+    sent = payload | {"token": "a secret, which is left out"}
+    body = urlencode({"payload": json.dumps(sent)} if interaction else sent).encode()
     _, [trigger] = await send(engine, SlackVerifier(SECRET), body, slack(body) | FORM)
     assert (trigger.payload, trigger.id) == (payload, "t-1")
 

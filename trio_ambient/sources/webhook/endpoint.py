@@ -24,6 +24,7 @@ from .bodies import (
     parse_form,
     parse_json,
 )
+from .credentials import without_credentials, without_echoed_secrets
 from .envelopes import Envelope
 from .http import REASONS, Exchange, Refusal, declared_length
 from .receipts import Receipts, Runs, Waits, no_such_run, preferred_wait
@@ -37,13 +38,17 @@ from .request import (
     verify,
 )
 
-CREDENTIAL_HEADERS = frozenset({"authorization", "proxy-authorization", "cookie"})
-
 # Senders' own names for a delivery. They are logged with a refusal, so that it can be resent.
 _DELIVERY_HEADERS = ("x-github-delivery", "webhook-id", "svix-id", "ce-id")
 
 QUEUE_WAIT_SECONDS = 2.0
+BATCH_SECONDS = 25.0  # for all of a batch's triggers; Event Grid waits 30 s for its reply
 MAX_ID_LENGTH = 255
+
+# Bodies are read before their senders are verified, so anyone could fill every connection with one.
+# Each may have this much, and what they have beyond it comes from one budget for the server.
+SMALL_BODY_BYTES = 2**20
+LARGE_BODIES_BYTES = 128 * 2**20
 
 OK = Reply(200)
 
@@ -73,12 +78,13 @@ class Endpoint:
         names = getattr(self.verifier, "secret_headers", None) or ()
         return [name.lower() for name in ([names] if isinstance(names, str) else names)]
 
-    def record(self, refusal: Refusal, headers: dict[str, str]) -> None:
-        """Count a refusal and log it."""
+    def record(self, refusal: Refusal, headers: dict[str, str]) -> Reply:
+        """Count a refusal, log it and give its reply."""
         self.refusals[refusal.reason] += 1
         names = (self.id_header, *_DELIVERY_HEADERS)
         ids = [headers[n] for n in names if n in headers and n not in self.secret_headers]
         refusal.log(self.source, ids[0] if ids else None)
+        return refusal.reply
 
     def too_large(self, size: str) -> Refusal:
         limit = self.max_body_bytes
@@ -95,6 +101,7 @@ class Routes:
         self.health_path = health_path
         self.waits = Waits(max_connections)
         self.unsent_replies = 0  # to requests that have arrived whole
+        self.large_body_bytes = 0
         self._waiting_for_flush = trio.lowlevel.ParkingLot()
 
     @property
@@ -146,33 +153,61 @@ class Routes:
                 await self._waiting_for_flush.park()
 
 
+class _BodyAllowance:
+    """The memory that one request's body takes, counted as it arrives."""
+
+    def __init__(self, routes: Routes, endpoint: Endpoint) -> None:
+        self._routes = routes
+        self._endpoint = endpoint
+        self._taken = 0
+
+    def check_size(self, size: int) -> None:
+        if size > self._endpoint.max_body_bytes:
+            raise self._endpoint.too_large("the body passed the limit as it arrived")
+        if size > SMALL_BODY_BYTES:
+            self.release()
+            others, wanted = self._routes.large_body_bytes, size - SMALL_BODY_BYTES
+            if others and others + wanted > LARGE_BODIES_BYTES:
+                raise Refusal("queue_full", detail="too many large bodies are arriving at once")
+            self._routes.large_body_bytes += wanted
+            self._taken = wanted
+
+    def release(self) -> None:
+        self._routes.large_body_bytes -= self._taken
+        self._taken = 0
+
+
 async def answer(routes: Routes, exchange: Exchange) -> None:
     """Reply to one request. A POST's 200 is sent only after its triggers have been accepted."""
     endpoint, run_id = routes.find(exchange.path)
     if endpoint is None:
         await exchange.send(_reply_to_other_path(routes, exchange))
         return
-    headers = exchange.headers or {}
+    headers, allowance = exchange.headers or {}, _BodyAllowance(routes, endpoint)
     try:
         (_check_head if run_id is None else _check_head_for_run)(endpoint, exchange)
-        body = await _read_body(endpoint, exchange, headers)
-    except Refusal as refusal:
-        endpoint.record(refusal, headers)
-        await exchange.send(refusal.reply)
-        return
-    routes.unsent_replies += 1  # from here on, an orderly stop waits for the reply
-    try:
+        body = await _read_body(endpoint, exchange, headers, allowance)
+        routes.unsent_replies += 1  # from here on, an orderly stop waits for the reply
         try:
-            if run_id is None:
-                reply = await _handle(routes, endpoint, exchange, headers, body)
-            else:
-                reply = await _handle_run(routes, endpoint, exchange, body, run_id)
-        except Exception as error:
-            endpoint.record(refused := _as_refusal(error), headers)
-            reply = refused.reply
-        await exchange.send(reply)
+            await exchange.send(await _reply(routes, endpoint, exchange, body, run_id))
+        finally:
+            routes.reply_sent()
+    except Refusal as refusal:
+        await exchange.send(endpoint.record(refusal, headers))
     finally:
-        routes.reply_sent()
+        allowance.release()
+
+
+async def _reply(
+    routes: Routes, endpoint: Endpoint, exchange: Exchange, body: bytes, run_id: str | None
+) -> Reply:
+    headers = exchange.headers or {}
+    try:
+        if run_id is None:
+            return await _handle(routes, endpoint, exchange, headers, body)
+        return await _handle_run(routes, endpoint, exchange, body, run_id)
+    except Exception as error:
+        return endpoint.record(_as_refusal(error), headers)
 
 
 def refuse_without_path(routes: Routes, refusal: Refusal) -> Reply:
@@ -212,16 +247,15 @@ def _check_head_for_run(endpoint: Endpoint, exchange: Exchange) -> None:
         raise Refusal("from_browser")
 
 
-async def _read_body(endpoint: Endpoint, exchange: Exchange, headers: dict[str, str]) -> bytes:
+async def _read_body(
+    endpoint: Endpoint, exchange: Exchange, headers: dict[str, str], allowance: _BodyAllowance
+) -> bytes:
     if (length := declared_length(headers)) > endpoint.max_body_bytes:
         raise endpoint.too_large(f"the body has {length} bytes")
     try:
-        body = await exchange.read_body(endpoint.max_body_bytes)
+        return await exchange.read_body(allowance.check_size)
     except trio.TooSlowError:
         raise Refusal("body_timeout") from None
-    if body is None:
-        raise endpoint.too_large("the body passed the limit as it arrived")
-    return body
 
 
 async def _handle(
@@ -289,16 +323,13 @@ async def _make_triggers(
     if header_id and len(header_id) > MAX_ID_LENGTH:
         raise Refusal("bad_content", f"{endpoint.id_header} is over {MAX_ID_LENGTH} characters")
     secret = [] if request is None else endpoint.secret_headers
-    for name in secret:  # first, since an envelope copies some headers into the payload
-        headers.pop(name, None)
+    headers = without_credentials(headers, secret)  # first: an envelope copies some to the payload
     deliveries = await read_deliveries(endpoint, request, headers, body)
     if isinstance(deliveries, Reply):
         return deliveries
-    hidden = CREDENTIAL_HEADERS
+    headers = without_echoed_secrets(headers, "" if request is None else request.query)
     if request is not None and not secret:  # then any header that the verifier read may be secret
-        hidden |= request._headers_read
-    if not hidden.isdisjoint(headers):
-        headers = {name: value for name, value in headers.items() if name not in hidden}
+        headers = {name: headers[name] for name in headers if name not in request._headers_read}
     return [
         TriggerEvent(endpoint.source, each.payload, principal, headers=headers, id=str(id))
         if (id := header_id or each.id)
@@ -311,9 +342,10 @@ async def _deliver(endpoint: Endpoint, triggers: list[TriggerEvent]) -> list[Run
     if (deliver := endpoint.deliver) is None:
         raise Refusal("not_running")
     try:
+        deliver = with_enqueue_timeout(deliver, QUEUE_WAIT_SECONDS)
         if len(triggers) == 1:
-            return [await with_enqueue_timeout(deliver, QUEUE_WAIT_SECONDS)(triggers[0])]
-        with trio.fail_after(QUEUE_WAIT_SECONDS):
+            return [await deliver(triggers[0])]
+        with trio.fail_after(BATCH_SECONDS):
             return [await deliver(trigger) for trigger in triggers]
     except trio.TooSlowError:
         raise Refusal("queue_full", detail="the queue did not take a trigger in time") from None

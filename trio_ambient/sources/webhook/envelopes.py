@@ -13,7 +13,7 @@ from urllib.parse import unquote_to_bytes
 from .bodies import ContentType, data_fields, parse_content_type, parse_json
 from .request import Delivery, Reply
 
-MAX_BATCH = 1000
+MAX_BATCH = 5000  # the most that Azure Event Grid sends
 
 _PUBSUB_EVENT = "google.cloud.pubsub.topic.v1.messagePublished"
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*)"')
@@ -36,6 +36,9 @@ class Envelope(NamedTuple):
 
     is_batch: Callable[[Mapping[str, str]], bool] = lambda headers: False
     """Whether the headers announce a list of events, which may have any length."""
+
+    max_body_bytes: int = 3 * 2**19
+    """The default limit. This much holds 1 MiB of data in base64, and its attributes."""
 
 
 def _pubsub(headers: Mapping[str, str], body: bytes) -> list[Delivery]:
@@ -164,5 +167,5 @@ ENVELOPES = {
     "cloudevents": Envelope(
         _cloudevents, _cloudevents_handshake, sends_origin=True, is_batch=_is_cloudevents_batch
     ),
-    "pubsub": Envelope(_pubsub),
+    "pubsub": Envelope(_pubsub, max_body_bytes=14 * 2**20),  # a 10 MB message in base64
 }

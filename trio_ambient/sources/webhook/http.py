@@ -105,8 +105,8 @@ class Exchange(Protocol):
     query: str
     headers: dict[str, str] | None  # None if they are over the limit
 
-    async def read_body(self, limit: int) -> bytes | None:
-        """``None`` as soon as it passes ``limit``.
+    async def read_body(self, check_size: Callable[[int], None]) -> bytes:
+        """``check_size`` is given the size so far as the body arrives, and may refuse it.
 
         Raises ``TooSlowError`` at its deadline, and ``Refusal`` if its chunks are malformed.
         """
@@ -205,7 +205,7 @@ class AsgiExchange:
         self._limits = limits
         self._body_unread = declares_body(self.headers)
 
-    async def read_body(self, limit: int) -> bytes | None:
+    async def read_body(self, check_size: Callable[[int], None]) -> bytes:
         body = bytearray()
         with trio.fail_after(self._limits.body_timeout):
             while True:
@@ -213,8 +213,7 @@ class AsgiExchange:
                 if message["type"] != "http.request":
                     raise ClientLeft
                 body += message.get("body", b"")
-                if len(body) > limit:
-                    return None
+                check_size(len(body))
                 if not message.get("more_body"):
                     self._body_unread = False
                     return bytes(body)

@@ -1,6 +1,7 @@
 """HTTP/1.1 parsed by llhttp: one task for each connection, and none for each request."""
 
 from collections import deque
+from collections.abc import Callable
 from functools import lru_cache
 from urllib.parse import unquote
 
@@ -42,6 +43,8 @@ async def serve(connection: Connection, routes: Routes) -> None:
         await reader.stream.send_all(encode(reply, "GET", close=True))
     except EOFError:
         pass
+    finally:
+        vars(reader).clear()  # breaks its reference cycles, so that it is freed at once
 
 
 class _Request:
@@ -60,15 +63,18 @@ class _Request:
         self._body_was_read = False
         self._reader = reader
 
-    async def read_body(self, limit: int) -> bytes | None:
+    async def read_body(self, check_size: Callable[[int], None]) -> bytes:
         if not self.complete:
             with trio.fail_after(self._reader.connection.limits.body_timeout):
                 if expects_continue(self.version, self.headers):
                     await self._reader.stream.send_all(CONTINUE)
-                while not self.complete and len(self.body) <= limit:
+                while not self.complete:
+                    check_size(len(self.body))
                     await self._reader.read()
-        self._body_was_read = len(self.body) <= limit
-        return bytes(self.body) if self._body_was_read else None
+        check_size(len(self.body))
+        self._body_was_read, body = True, bytes(self.body)
+        self.body.clear()  # an idle connection keeps its last request
+        return body
 
     async def send(self, reply: Reply) -> None:
         body_is_unread = not self._body_was_read and declares_body(self.headers)

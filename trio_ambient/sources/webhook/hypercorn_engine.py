@@ -9,7 +9,7 @@ the undocumented layer below them, which turns bytes into ASGI calls and does no
 import re
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, cast
 
 import h11
@@ -53,8 +53,11 @@ _HEAD = re.compile(rb"[^\r\n]+\r\n((?:[!-9;-~]+:[\t -~\x80-\xff]*\r\n)*)\r\n")
 
 
 async def serve(connection: Connection, routes: Routes) -> None:
-    async with trio.open_nursery() as nursery:
-        await _ConnectionHandler(connection, routes, nursery).read()
+    with ExitStack() as afterwards:
+        async with trio.open_nursery() as nursery:
+            handler = _ConnectionHandler(connection, routes, nursery)
+            afterwards.callback(handler.protocol.close)
+            await handler.read()
 
 
 class _ConnectionHandler:
@@ -63,22 +66,22 @@ class _ConnectionHandler:
         self._stream = connection.open_stream()
         self._routes = routes
         self._nursery = nursery
-        self._protocol = HttpProtocol(nursery, self._write, self._start_request)
+        self.protocol = HttpProtocol(nursery, self._write, self._start_request)
         self._writing = trio.StrictFIFOLock()
         self._open_requests = 0
 
     async def read(self) -> None:
         try:
             while data := await self._stream.receive_some():
-                await self._protocol.receive(bytes(data))
+                await self.protocol.receive(bytes(data))
         except Refusal as refusal:
-            if self._protocol.between_requests:
+            if self.protocol.between_requests:
                 reply = refuse_without_path(self._routes, refusal)
                 await self._write(encode(reply, "GET", close=True))
             else:  # the request's own task replies, and sees this only if it needs more body
                 await self._put_to_newest({"type": "refusal", "refusal": refusal})
         else:
-            await self._protocol.receive_eof()
+            await self.protocol.receive_eof()
 
     def _start_request(self, scope: Message, send: AppSend) -> AppPut:
         to_request, from_client = trio.open_memory_channel[Message](_QUEUED_MESSAGES)
@@ -100,12 +103,13 @@ class _ConnectionHandler:
         self, scope: Message, from_client: trio.MemoryReceiveChannel[Message], send: AppSend
     ) -> None:
         invited = False
+        headers: dict[str, str] | None = None
 
         async def receive() -> Message:
             nonlocal invited
-            if not invited and expects_continue(scope["http_version"], exchange.headers):
+            if not invited and expects_continue(scope["http_version"], headers):
                 invited = True
-                if self._protocol.body_is_incomplete:
+                if self.protocol.body_is_incomplete:
                     await self._write(CONTINUE)
             if (message := await from_client.receive())["type"] == "refusal":
                 raise message["refusal"]
@@ -114,13 +118,14 @@ class _ConnectionHandler:
         async def reply(message: Message) -> None:
             from_client.close()  # or Hypercorn would wait for room in a queue that nobody reads
             if "headers" in message and self._connection.others_are_waiting():
-                await self._protocol.stop_after_open_requests()
+                await self.protocol.stop_after_open_requests()
                 close = (b"connection", b"close")
                 if scope["http_version"] != "2" and close not in message["headers"]:
                     message["headers"].append(close)
             await send(message)
 
         exchange = AsgiExchange(scope, receive, reply, self._connection.limits)
+        headers = exchange.headers  # `receive` must not refer to `exchange`: that would be a cycle
         with from_client, suppress(ClientLeft):
             await answer(self._routes, exchange)
         self._open_requests -= 1
@@ -180,6 +185,15 @@ class HttpProtocol:
     async def stop_after_open_requests(self) -> None:
         """Take no more requests. An HTTP/2 client is told so once its open ones are answered."""
         await self._context.terminated.set()
+
+    def close(self) -> None:
+        """Break the reference cycles, once the connection's tasks have ended.
+
+        Under overload each request has a connection of its own. Left to the garbage collector's
+        rare full passes, the dead ones would pile up.
+        """
+        vars(self._protocol.protocol).clear()
+        vars(self).clear()
 
     # Hypercorn calls the methods below. The first two are what it expects of a task group.
 

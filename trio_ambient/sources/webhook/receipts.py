@@ -25,6 +25,7 @@ MAX_ERROR_LENGTH = 1000
 
 Receipt = dict[str, Any]
 
+_FAIL_RUN = re.compile(r"[\w.]*FailRun: (.*?)(?: \[run\.failed\])?$", re.MULTILINE)
 _RUN_ID = re.compile(r"[\w-]{1,100}", re.ASCII)
 
 
@@ -174,8 +175,7 @@ class Receipts:
         try:
             return receipt | {"result": result_of(record)}
         except AmbientError as error:
-            # One line, since an exception's message can hold another program's traceback.
-            return receipt | {"error": error.message[:MAX_ERROR_LENGTH].partition("\n")[0]}
+            return receipt | {"error": _why_no_result(record, error.code)[:MAX_ERROR_LENGTH]}
 
     def _check_cancel(self, record: RunRecord) -> None:
         if self._is_shared(record):
@@ -183,6 +183,16 @@ class Receipts:
         # Another sender's trigger could join between this check and the cancel, and be lost.
         if record.waiting_for is not None and record.waiting_for.reason == "batch":
             raise Refusal("shared_run", "this batch is still gathering; cancel it once it closes")
+
+
+def _why_no_result(record: RunRecord, code: str) -> str:
+    """Only a ``FailRun`` is written for the sender. Any other error may quote a secret."""
+    if code == "run.bad_result":
+        return "the run completed, but its result was not kept"
+    if code in ("run.cancelled", "run.skipped"):
+        return f"the run was {record.status}"
+    said = _FAIL_RUN.match(record.failures[-1].error) if record.failures else None
+    return said[1] if said else "the run failed"
 
 
 def no_such_run() -> Refusal:

@@ -138,6 +138,9 @@ class WebhookVerifier(ABC):
       parsing. A ``ValueError`` from it gives 400.
     """
 
+    max_body_bytes: int = 0
+    """The largest body that its provider sends, if that is over a webhook's default limit."""
+
     secret_headers: Collection[str] = ()
     """Kept out of ``trigger.headers``. If none are named, those that the verifier read are."""
 

@@ -6,11 +6,13 @@ import socket
 import ssl
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from datetime import timedelta
 
 import trio
 
 from ..._nursery import open_plain_nursery
 from ...errors import AmbientError, missing_extra
+from ...values import seconds
 from .endpoint import Routes, answer
 from .http import AsgiExchange, ClientLeft, Limits, Message, Receive, Send
 from .listener import Engine, Listener
@@ -31,9 +33,9 @@ class WebhookServer:
         tls: A server-side context, to serve HTTPS.
         health_path: A path where GET gives 200 while any of the triggers runs.
         max_connections: How many connections may be open. Idle ones make way for new clients.
-        header_timeout: Seconds from connecting, or the last reply, to the end of the headers.
-        body_timeout: Seconds for a whole body to arrive.
-        reply_timeout: Seconds for a client to take its reply.
+        header_timeout: The time from connecting, or the last reply, to the end of the headers.
+        body_timeout: The time for a whole body to arrive.
+        reply_timeout: The time for a client to take its reply.
     """
 
     def __init__(
@@ -45,17 +47,17 @@ class WebhookServer:
         tls: ssl.SSLContext | None = None,
         health_path: str | None = None,
         max_connections: int = _DEFAULT.max_connections,
-        header_timeout: float = _DEFAULT.header_timeout,
-        body_timeout: float = _DEFAULT.body_timeout,
-        reply_timeout: float = _DEFAULT.reply_timeout,
+        header_timeout: float | timedelta = _DEFAULT.header_timeout,
+        body_timeout: float | timedelta = _DEFAULT.body_timeout,
+        reply_timeout: float | timedelta = _DEFAULT.reply_timeout,
     ) -> None:
         if not isinstance(port, int) or not 0 <= port <= 65535:
             raise ValueError(f"port must be an integer from 0 to 65535, not {port!r}")
         limits = Limits(
             max_connections=max_connections,
-            header_timeout=header_timeout,
-            body_timeout=body_timeout,
-            reply_timeout=reply_timeout,
+            header_timeout=seconds(header_timeout, "header_timeout"),
+            body_timeout=seconds(body_timeout, "body_timeout"),
+            reply_timeout=seconds(reply_timeout, "reply_timeout"),
         )
         self._host = "127.0.0.1" if host == "localhost" else host or "0.0.0.0"
         self._port = port

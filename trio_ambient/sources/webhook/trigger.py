@@ -10,18 +10,26 @@ from ...run.handle import RunHandle
 from ..delivery import Deliver
 from ..source import EventSource
 from .bodies import require_forms_extra
-from .endpoint import CREDENTIAL_HEADERS, Endpoint
+from .credentials import CREDENTIAL_HEADERS
+from .endpoint import Endpoint
 from .envelopes import ENVELOPES
 from .receipts import Runs
 from .request import WebhookVerifier
 from .server import WebhookMount, WebhookServer
 
 MAX_BODY_BYTES = 1024 * 1024
-MAX_ENVELOPE_BYTES = MAX_BODY_BYTES * 3 // 2  # as much data in base64, and its attributes
 
 
 class WebhookTrigger(EventSource):
     """Emits a trigger for each POST to ``path``, and answers 200 once it is accepted.
+
+    A body is read as JSON whatever its media type, since many senders mislabel it. Numbers must be
+    finite, nesting may be 100 levels deep, and a form may have 1,000 fields. Headers may take
+    32 KiB. The bodies that one server is receiving may take 128 MiB beyond 1 MiB each, and past
+    that a large one gets 503.
+
+    A refused request makes no trigger, with two exceptions: a store may hold a trigger whose commit
+    outlasted the wait for the queue, and a batch may be accepted in part. Ids absorb the resend.
 
     Args:
         port: A number (0 picks a free one), a ``WebhookServer`` or a ``WebhookMount``.
@@ -29,10 +37,11 @@ class WebhookTrigger(EventSource):
         host: The address to listen on. Any but loopback needs a verifier.
         verifier: Decides who sent each request, and answers that sender's handshakes.
         max_body_bytes: The largest body, before and after any gzip is undone. The default is
-            1 MiB, or 1.5 MiB with an envelope, whose data is in base64.
+            1 MiB, or as much as the verifier's or the envelope's provider may send.
         accept_non_json: Take a body that is not JSON as text, and do not refuse it.
         accept_forms: Take URL-encoded and multipart forms, as dicts. Needs the ``forms`` extra.
         id_header: A header whose value is the trigger's id, so that a resend does not run again.
+            It comes before any id that the verifier gives, and may have 255 characters.
         receipts: Name the run in each 200, and let its sender read or cancel it at
             ``<path>/runs/<id>``.
         envelope: ``"pubsub"`` or ``"cloudevents"``, to unwrap the payload and its id.
@@ -60,14 +69,16 @@ class WebhookTrigger(EventSource):
     ) -> None:
         if not path.startswith("/") or "?" in path:
             raise ValueError(f"path must start with '/' and have no query, not {path!r}")
-        if max_body_bytes is None:
-            max_body_bytes = MAX_BODY_BYTES if envelope is None else MAX_ENVELOPE_BYTES
-        if max_body_bytes < 0:
-            raise ValueError(f"max_body_bytes cannot be negative, not {max_body_bytes!r}")
         if verifier is not None and not callable(getattr(verifier, "verify", None)):
             raise TypeError(f"verifier must be a WebhookVerifier, not a {type(verifier).__name__}")
         if envelope is not None and envelope not in ENVELOPES:
             raise ValueError(f"envelope must be one of {sorted(ENVELOPES)}, not {envelope!r}")
+        if max_body_bytes is None:
+            defaults = (verifier, ENVELOPES.get(envelope or ""))
+            sizes = (getattr(each, "max_body_bytes", 0) for each in defaults)
+            max_body_bytes = max(MAX_BODY_BYTES, *sizes)
+        if max_body_bytes < 0:
+            raise ValueError(f"max_body_bytes cannot be negative, not {max_body_bytes!r}")
         if envelope is not None and hasattr(verifier, "interpret"):
             raise ValueError("this verifier reads the body itself, so it cannot have an envelope")
         if accept_forms and (envelope is not None or hasattr(verifier, "interpret")):

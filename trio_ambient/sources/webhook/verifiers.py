@@ -6,12 +6,14 @@ import time
 from base64 import b64decode, b64encode
 from binascii import hexlify
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from typing import Any
 from urllib.parse import parse_qsl
 
 import trio
 
 from ...errors import missing_extra
+from ...values import seconds
 from .bodies import INLINE_BYTES, is_urlencoded, parse_form, parse_json
 from .request import Delivery, Reply, WebhookRejected, WebhookRequest, WebhookVerifier
 
@@ -63,9 +65,9 @@ class SecretVerifier(WebhookVerifier):
 class TimedVerifier(SecretVerifier):
     """For schemes that sign the time as well, so that an old request cannot be replayed."""
 
-    def __init__(self, secret: Secrets, principal: str, tolerance: float) -> None:
+    def __init__(self, secret: Secrets, principal: str, tolerance: float | timedelta) -> None:
         super().__init__(secret, principal)
-        if not tolerance > 0:
+        if not (tolerance := seconds(tolerance, "tolerance")) > 0:
             raise ValueError(f"tolerance must be positive, not {tolerance!r}")
         self._tolerance = tolerance
 
@@ -157,13 +159,15 @@ class TokenVerifier(SecretVerifier):
 class GitHubVerifier(SecretVerifier):
     """Checks ``X-Hub-Signature-256``, takes either content type, and answers ``ping``.
 
-    The trigger's id is ``X-GitHub-Delivery``, which a redelivery repeats.
+    The trigger's id is ``X-GitHub-Delivery``, which a redelivery repeats. GitHub signs the body
+    alone, so only TLS stops a captured request from being sent again under another id or event.
 
     Args:
         secret: The webhook's secret. A list gives several, while one is being rotated.
         principal: What ``trigger.principal`` is set to.
     """
 
+    max_body_bytes = 25 * 2**20
     secret_headers = ("x-hub-signature-256", "x-hub-signature")
 
     def __init__(self, secret: Secrets, *, principal: str = "github") -> None:
@@ -186,17 +190,18 @@ class SlackVerifier(TimedVerifier):
     """Checks ``X-Slack-Signature`` with the app's signing secret, and answers Slack's checks.
 
     The trigger's id is the ``event_id``, or the ``trigger_id`` of a command or an interaction.
+    The payload's ``token``, which is an older secret of the app, is left out.
 
     Args:
         secret: The app's signing secret. A list gives several, while one is being rotated.
-        tolerance: How many seconds the signed time may differ from this host's clock.
+        tolerance: How far the signed time may differ from this host's clock.
         principal: What ``trigger.principal`` is set to.
     """
 
     secret_headers = ("x-slack-signature",)
 
     def __init__(
-        self, secret: Secrets, *, tolerance: float = 300.0, principal: str = "slack"
+        self, secret: Secrets, *, tolerance: float | timedelta = 300.0, principal: str = "slack"
     ) -> None:
         super().__init__(secret, principal, tolerance)
 
@@ -227,6 +232,8 @@ class SlackVerifier(TimedVerifier):
                 text_at(payload, "team_id"),
             )
             return Reply(200)
+        if isinstance(payload, dict):
+            payload.pop("token", None)
         return Delivery(payload, text_at(payload, "event_id") or text_at(payload, "trigger_id"))
 
 
@@ -245,14 +252,14 @@ class StripeVerifier(TimedVerifier):
 
     Args:
         secret: The endpoint's secret. A list gives several, while one is being rotated.
-        tolerance: How many seconds the signed time may differ from this host's clock.
+        tolerance: How far the signed time may differ from this host's clock.
         principal: What ``trigger.principal`` is set to.
     """
 
     secret_headers = ("stripe-signature",)
 
     def __init__(
-        self, secret: Secrets, *, tolerance: float = 300.0, principal: str = "stripe"
+        self, secret: Secrets, *, tolerance: float | timedelta = 300.0, principal: str = "stripe"
     ) -> None:
         super().__init__(secret, principal, tolerance)
 
@@ -274,18 +281,23 @@ class StripeVerifier(TimedVerifier):
 class StandardWebhooksVerifier(TimedVerifier):
     """Checks ``v1`` signatures. A ``str`` secret is ``whsec_`` and base64; bytes are the key.
 
-    The trigger's id is ``webhook-id``.
+    The trigger's id is ``webhook-id``. A ``webhook-challenge`` is answered with the first secret.
+    Asymmetric signatures are not supported.
 
     Args:
         secret: The endpoint's secret. A list gives several, the newest first.
-        tolerance: How many seconds the signed time may differ from this host's clock.
+        tolerance: How far the signed time may differ from this host's clock.
         principal: What ``trigger.principal`` is set to.
     """
 
     secret_headers = ("webhook-signature", "svix-signature")
 
     def __init__(
-        self, secret: Secrets, *, tolerance: float = 300.0, principal: str = "standard-webhooks"
+        self,
+        secret: Secrets,
+        *,
+        tolerance: float | timedelta = 300.0,
+        principal: str = "standard-webhooks",
     ) -> None:
         super().__init__(secret, principal, tolerance)
 
@@ -334,6 +346,7 @@ class MetaVerifier(SecretVerifier):
         principal: What ``trigger.principal`` is set to.
     """
 
+    max_body_bytes = 3 * 2**20
     secret_headers = ("x-hub-signature-256", "x-hub-signature")
 
     def __init__(self, secret: Secrets, *, verify_token: str, principal: str = "meta") -> None:
@@ -357,7 +370,10 @@ class MetaVerifier(SecretVerifier):
 class MicrosoftGraphVerifier(SecretVerifier):
     """Checks each notification's ``clientState``, and answers Graph's ``validationToken``.
 
-    The payload is the whole body, ``{"value": [...]}``, with ``clientState`` left out.
+    The payload is the whole body, ``{"value": [...]}``, with ``clientState`` left out. Graph
+    batches the notifications of several subscriptions, so one that has another ``clientState`` is
+    logged and left out, and the others pass. Resource data is passed on encrypted, and its
+    ``validationTokens`` are not checked.
 
     Args:
         secret: The subscription's ``clientState``. A list gives several.
@@ -383,7 +399,17 @@ class MicrosoftGraphVerifier(SecretVerifier):
 
     def interpret(self, request: WebhookRequest) -> Delivery:
         payload = request.json()
+        ours, others = list[Any](), list[Any]()
         for notification in payload["value"]:
+            (ours if self._is_ours(notification) else others).append(notification)
+        if others:
+            logger.warning(
+                "left out %d notifications whose clientState does not match, of subscriptions %r",
+                len(others),
+                sorted({str(text_at(each, "subscriptionId"))[:100] for each in others})[:10],
+            )
+        payload["value"] = ours
+        for notification in ours:
             del notification["clientState"]
         return Delivery(payload)
 
@@ -395,16 +421,20 @@ class MicrosoftGraphVerifier(SecretVerifier):
         notifications = payload.get("value") if isinstance(payload, dict) else None
         if not isinstance(notifications, list) or not notifications:
             raise WebhookRejected("the body has no notifications")
-        for notification in notifications:
-            state = text_at(notification, "clientState") or ""
-            if not any_match([state.encode(errors="surrogatepass")], self._keys):
-                raise WebhookRejected("a clientState does not match")
+        if not any(map(self._is_ours, notifications)):
+            raise WebhookRejected("no clientState matches")
+
+    def _is_ours(self, notification: Any) -> bool:
+        state = text_at(notification, "clientState") or ""
+        return any_match([state.encode(errors="surrogatepass")], self._keys)
 
 
 class GoogleOIDCVerifier(WebhookVerifier):
     """Checks the ``Bearer`` token's signature, issuer, time, audience and service account.
 
-    The principal is the service account's address. Needs the ``oidc`` extra.
+    The principal is the service account's address. Needs the ``oidc`` extra. Clocks may differ by
+    60 s. The keys are fetched again when they expire or a token names an unknown one, at most every
+    10 s. If that fails, known keys serve for a day, and other requests get 500 and are resent.
 
     Args:
         audience: The audience set on the subscription, by default its push URL; or a list.
