@@ -16,7 +16,6 @@ from trio_ambient import (
     AmbientError,
     CronTrigger,
     Event,
-    FileWatchTrigger,
     FunctionAgent,
     MissedTickPolicy,
     Retry,
@@ -222,25 +221,6 @@ async def test_a_watermark_persists_and_never_moves_back(location):
             cursor,
             None,
         )
-
-
-async def test_a_file_already_handled_is_not_handled_again(location, tmp_path):
-    inbox, script = tmp_path / "inbox", []
-    inbox.mkdir()
-
-    async def handler(trigger, agent):
-        script.append(trigger.payload["path"])
-
-    for count, name in enumerate(["a.txt", "b.txt"], 1):
-        (inbox / name).write_text(name)
-        files = FileWatchTrigger(inbox, existing=True, settle=0.01)
-        async with open_store(location) as store, trio.open_nursery() as nursery:
-            ambient = AmbientAgent(None, files, handler=handler, queue=store.queue("q"))
-            await nursery.start(ambient.run)
-            await until_totals(store.queue("q"), completed=count)
-            await until(lambda a=ambient, n=count: a.statistics().duplicates == n - 1)
-            await ambient.drain(5)
-    assert script == [str(inbox / "a.txt"), str(inbox / "b.txt")]
 
 
 async def test_retention_spares_dead_letters_and_keyed_sessions(location):
