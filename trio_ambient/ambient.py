@@ -183,6 +183,8 @@ class AmbientAgent:
         most = None if max_pending is None else max_pending or 1
         if has_store:
             self._queue = queue_of(store, queue, self.name)._bounded(most, max_pending_bytes)
+            if handler is not None and name is None and queue is None and self.agent is None:
+                self._queue = self._queue._named_after(handler)
             schedules = self._queue._schedule_table()
         else:
             limits = PendingLimits(most or MAX_PENDING, max_pending_bytes or MAX_PENDING_BYTES)
@@ -249,10 +251,13 @@ class AmbientAgent:
             raise TypeError(
                 f"fn must be an async function, not {fn!r}: for an agent, use from_agent"
             )
-        if name is None:
+        if is_unnamed := name is None:
             name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
         handler = wraps(fn)(lambda trigger, agent: fn(trigger))
-        return cls(None, sources, handler=handler, store=store, name=name, **options)
+        ambient = cls(None, sources, handler=handler, store=store, name=name, **options)
+        if is_unnamed and isinstance(ambient._queue, StoreQueue) and options.get("queue") is None:
+            ambient._queue = ambient._queue._named_after(fn)
+        return ambient
 
     @classmethod
     def from_agent(

@@ -26,6 +26,7 @@ from trio_ambient import (
     WhenBusy,
     open_store,
 )
+from trio_ambient.stores.queue import leases
 
 
 @pytest.fixture
@@ -91,7 +92,7 @@ async def test_a_retry_delay_and_a_throttle_survive_a_restart(worker, options):
     script, began = Script(fail="a"), trio.current_time()
     async with worker(script, **options) as first:
         await first.send("a")
-        await until(lambda: first.statistics().failed)
+        await until(lambda: first.statistics().retries)
     async with worker(script, **options) as second:
         await until_totals(second.queue, dead=1)
     assert script.attempts == [1, 2]
@@ -142,7 +143,10 @@ async def test_duplicates_debounce_and_throttle_hold_across_workers(worker):
     assert script.times[2] >= began + 0.8
 
 
-async def test_a_worker_that_loses_its_lease_is_cancelled_and_cannot_write(worker, location):
+async def test_a_worker_that_loses_its_lease_is_cancelled_and_cannot_write(
+    worker, location, monkeypatch
+):
+    monkeypatch.setattr(leases, "STUCK_AFTER_LEASES", 1)
     refusals, began, taken_over = [], trio.Event(), Script()
 
     async def stalls(ctx):
@@ -305,9 +309,11 @@ async def test_a_handler_that_exits_the_process_becomes_a_dead_letter(worker, lo
         assert [run.status for run in await store.runs()] == ["dead"]
 
 
-async def test_a_handler_that_outlasts_its_lease_each_time_becomes_a_dead_letter(worker):
+async def test_a_handler_that_is_stuck_each_time_becomes_a_dead_letter(worker, monkeypatch):
+    monkeypatch.setattr(leases, "STUCK_AFTER_LEASES", 1)
+
     async def blocks(trigger, agent):
-        threading.Event().wait(0.25)
+        threading.Event().wait(0.5)
         await trio.sleep_forever()
 
     async with worker(blocks, lease=0.2, retry=Retry(2)) as ambient:

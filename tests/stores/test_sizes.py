@@ -1,10 +1,11 @@
 """What is too large for a queue, or for its disk, holds up nothing else."""
 
+import pytest
 import trio
 
 from tests.harness import until
 from tests.queues import result_of, serving
-from trio_ambient import AmbientAgent, open_store
+from trio_ambient import AmbientAgent, AmbientError, open_store
 
 
 async def length(trigger):
@@ -27,3 +28,10 @@ async def test_on_a_nearly_full_disk_only_the_large_payload_waits(tmp_path, capl
             assert await result_of(await ambient.submit("small")) == 5
             assert nursery.child_tasks
             await allow_pages(100_000)
+
+
+async def test_a_payload_past_the_limit_is_refused_at_once(location):
+    async with serving(AmbientAgent.from_handler(length, store=location)) as ambient:
+        with pytest.raises(AmbientError, match=r"limit is 67,108,864.*store.not_json"):
+            await ambient.submit("x" * 2**26)
+        assert await result_of(await ambient.submit("small")) == 5

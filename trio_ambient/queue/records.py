@@ -280,15 +280,20 @@ class Spending:
     usd: float = 0.0
 
 
+def _as_text(label: object) -> str | None:
+    return None if label is None else str(label)
+
+
 @attrs.frozen
 class Search:
     """The checked arguments of ``find_runs``."""
 
     status: str | None = None
     source: str | None = None
-    key: str | None = None
-    tenant: str | None = None
-    trigger_id: str | None = None
+    # A queue keeps these as text, whatever the user's functions gave.
+    key: str | None = attrs.field(default=None, converter=_as_text)
+    tenant: str | None = attrs.field(default=None, converter=_as_text)
+    trigger_id: str | None = attrs.field(default=None, converter=_as_text)
     before: int | None = None
     limit: int = 50
     short_id: str | None = None

@@ -69,8 +69,8 @@ LEASE_LOST: Final = "its lease was lost"
 SUBMITTED: Final = "submit"
 """The source of every submitted trigger."""
 
-SUSPECT_AFTER: Final = 2
-"""After this many crashes of its worker, a run is retried alone, to see if it causes them."""
+SUSPECT_AFTER: Final = 3
+"""After this many crashes of its worker, a run is kept from others, to see if it causes them."""
 MAX_FREE_CRASHES: Final = 10
 """After this many, a crash counts as a failed attempt even if the run was never alone."""
 

@@ -18,7 +18,7 @@ class Statistics:
         pending: Waiting for any reason, a person included.
         running: In an attempt.
         completed: Ended with success.
-        failed: Their last attempt failed. With a store, each failed attempt counts.
+        failed: Their last attempt failed.
         cancelled: Ended by a cancel, a replacement or a shutdown.
         skipped: Ended by flow control.
         duplicates: Never accepted, since their ids were known.

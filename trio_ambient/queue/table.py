@@ -45,6 +45,7 @@ class Totals:
     tenants_in_turn: int = 0
     ready_without_tenant: int = 0
     turn_without_tenant: int = 0
+    latest_time: float = -math.inf  # about the latest that a store's clock has shown
 
     def next_ticket(self) -> int:
         self.tickets += 1

@@ -170,6 +170,7 @@ class Database:
     def __init__(self, driver: Driver, clock: Callable[[], datetime] | None) -> None:
         self.driver = driver
         self.notices = Notices()
+        self.away_at = -math.inf  # when it was last found unavailable, on the monotonic clock
         self._clock = clock
         self._token = trio.lowlevel.current_trio_token()
         self._line: dict[DatabaseRequest, None] = {}
@@ -319,6 +320,7 @@ class Database:
                 self._commit(batch)
             except Unavailable as cause:
                 failures += 1
+                self.away_at = time.monotonic()
                 if isinstance(cause, InDoubt) and failures == 1:
                     continue  # often only the connection is gone, and nobody need notice
                 message = f"{self.driver.name} is unavailable: {cause}"

@@ -9,8 +9,11 @@ from ..queue.records import PER_TRIGGER_PREFIX
 from .drivers.driver import Transaction
 from .queue.changes import Operation, QueueChange
 from .queue.client import QueueClient
+from .queue.records import locate
+from .queue.rows import QueueName
+from .queue.settings import MAX_BACKLOG, RECORDED_EVERY_SECONDS, QueueSettings, record
 from .session_rows import EXPIRES_AFTER_RUN, EXPIRES_BY_AGE
-from .text import name
+from .text import name, readable
 
 _STEP = 500
 
@@ -27,16 +30,45 @@ _EXPIRED_ENTRIES = f"""
 SELECT queue, scope, total FROM ambient_windows $indexed_by_ambient_windows_expiry
 WHERE expires_at < ? ORDER BY expires_at LIMIT {_STEP} $for_update $skip_locked
 """
+_OLD_ALIASES = f"""
+SELECT alias, run_id FROM ambient_run_aliases $indexed_by_ambient_run_aliases_age
+WHERE checked_at < ? ORDER BY checked_at LIMIT {_STEP} $for_update $skip_locked
+"""
 
 
-async def prune_forever(client: QueueClient, retention: float) -> None:
+async def prune_forever(client: QueueClient, settings: QueueSettings) -> None:
+    """A worker prunes its own queue, those that nobody runs, and what belongs to no queue."""
+    database, retention = client.database, settings.retention
     while True:
-        while await client.ask(Operation(_prune_runs, (retention,)), math.inf):
-            pass
-        for prune in (partial(prune_sessions, retention=retention), _prune_windows):
-            while await client.database.run(prune, patience=math.inf):
+        note = partial(record, queue=client.queue, settings=settings)
+        await database.run(note, lock=client.queue.lock, patience=math.inf)
+        await _prune_queue(client, retention)
+        find = partial(_abandoned_queues, retention=retention)
+        for queue, its_retention in await database.run(find, patience=math.inf):
+            await _prune_queue(QueueClient(database, queue, None), its_retention)
+        for prune in (prune_sessions, _prune_windows, _prune_aliases):
+            while await database.run(partial(prune, retention=retention), patience=math.inf):
                 pass
-        await trio.sleep(min(60.0, retention / 2))
+        await trio.sleep(min(RECORDED_EVERY_SECONDS, retention / 2))
+
+
+async def _prune_queue(client: QueueClient, retention: float) -> None:
+    while await client.ask(Operation(_prune_runs, (retention,)), math.inf):
+        pass
+
+
+def _abandoned_queues(tx: Transaction, retention: float) -> list[tuple[QueueName, float]]:
+    """Those that have had no worker for a whole retention, each with its last worker's.
+
+    A queue that has never had one gets ours, counted from now: its own may be about to start.
+    """
+    known = tx.all("SELECT name, retention, seen_at FROM ambient_queue_settings")
+    unknown = {each for (each,) in tx.all("SELECT name FROM ambient_queues")}
+    unknown -= {each for each, _, _ in known}
+    rows = [(each, retention, MAX_BACKLOG, False, tx.now) for each in sorted(unknown)]
+    columns = ("name", *QueueSettings._fields, "seen_at")
+    tx.insert("ambient_queue_settings", columns, rows, on_conflict="DO NOTHING")
+    return [(QueueName(readable(each)), its) for each, its, seen in known if seen < tx.now - its]
 
 
 def prune_sessions(tx: Transaction, retention: float) -> bool:
@@ -67,7 +99,19 @@ def _prune_runs(change: QueueChange, retention: float) -> bool:
     return len(expired) == _STEP
 
 
-def _prune_windows(tx: Transaction) -> bool:
+def _prune_windows(tx: Transaction, retention: float) -> bool:
+    """Each entry has its own expiry."""
     expired = tx.all(_EXPIRED_ENTRIES, tx.now)
     tx.run_each("DELETE FROM ambient_windows WHERE queue = ? AND scope = ? AND total = ?", expired)
     return len(expired) == _STEP
+
+
+def _prune_aliases(tx: Transaction, retention: float) -> bool:
+    """An alias lasts as long as the run that it leads to."""
+    old = tx.all(_OLD_ALIASES, tx.now - retention)
+    for (alias, _), run in zip(old, locate(tx, [run_id for _, run_id in old]), strict=True):
+        if run is None:
+            tx.run("DELETE FROM ambient_run_aliases WHERE alias = ?", alias)
+        else:
+            tx.run("UPDATE ambient_run_aliases SET checked_at = ? WHERE alias = ?", tx.now, alias)
+    return len(old) == _STEP

@@ -3,7 +3,7 @@
 import os
 import re
 import secrets
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from datetime import datetime
 from functools import lru_cache, partial
@@ -29,6 +29,7 @@ from .queue.client import QueueClient
 from .queue.leases import Isolation
 from .queue.queue import ALL_QUEUES, StoreQueue
 from .queue.rows import QueueName
+from .queue.settings import MAX_BACKLOG
 from .seen import StoreSeenItems
 from .sessions import StoreSessions
 
@@ -53,7 +54,9 @@ class Store:
         self._all = StoreQueue(self._opened, ALL_QUEUES)
         self.sessions: SessionService = StoreSessions(database, retention)
 
-    def queue(self, name: str, *, max_backlog: int = 100_000, lease: float = 10.0) -> StoreQueue:
+    def queue(
+        self, name: str, *, max_backlog: int = MAX_BACKLOG, lease: float = 10.0
+    ) -> StoreQueue:
         """``lease`` is how many seconds a dead worker's runs wait to be taken up again."""
         check_queue_name(name)
         return StoreQueue(self._opened, name, max_backlog, lease)
@@ -84,11 +87,11 @@ class Store:
 
     async def queues(self) -> dict[str, QueueStatistics]:
         """Every queue that holds a run, finished or not."""
-        return await self._database.read(records.all_statistics)
+        return await self._all._read(records.all_statistics)
 
     async def queue_names(self) -> list[str]:
         """Every queue that has ever held a run, or has a schedule, in alphabetical order."""
-        return await self._database.read(inspection.queue_names)
+        return await self._all._read(inspection.queue_names)
 
     async def runs(
         self, *, status: str | None = None, queue: str | None = None, limit: int = 50
@@ -102,8 +105,8 @@ class Store:
         queue: str | None = None,
         status: str | None = None,
         source: str | None = None,
-        key: str | None = None,
-        tenant: str | None = None,
+        key: Hashable = None,
+        tenant: Hashable = None,
         trigger_id: str | None = None,
         short_id: str | None = None,
         before: int | None = None,
@@ -169,7 +172,7 @@ async def open_store(
     """
     if not retention > 0:
         raise ValueError(f"retention must be positive, not {retention!r}")
-    database = Database(_driver_for(os.fspath(location)), clock)
+    database = Database(driver_for(os.fspath(location)), clock)
     async with database.opened(create):
         yield Store(database, retention)
 
@@ -251,11 +254,11 @@ def check_queue_name(name: str) -> None:
 
 def check_location(location: str | os.PathLike[str]) -> str:
     """Raises what ``open_store`` would before it connects."""
-    _driver_for(os.fspath(location))
+    driver_for(os.fspath(location))
     return os.fspath(location)
 
 
-def _driver_for(location: str) -> Driver:
+def driver_for(location: str, *, may_share: bool = False) -> Driver:
     if location.startswith(("postgresql://", "postgres://")):
         try:
             from .drivers.postgres import PostgresDriver
@@ -265,4 +268,4 @@ def _driver_for(location: str) -> Driver:
     if re.search(r"^\w{2,}(\+\w+)?:/|password=", location) or location in ("", ":memory:"):
         # The location is left out of the message, since it may hold a password.
         raise AmbientError("store.bad_url", "a store is a file's path or a postgresql:// URL")
-    return SqliteDriver(Path(location))
+    return SqliteDriver(Path(location), may_share=may_share)

@@ -14,6 +14,8 @@ Raw = TypeVar("Raw")
 Value = TypeVar("Value")
 
 MAX_NAME = 256
+MAX_JSON_BYTES = 64 * 2**20
+"""Of one trigger or event. Even escaped once more, it fits in one of PostgreSQL's JSON values."""
 _DECODED_PER_TURN = 50
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -39,9 +41,13 @@ def number(*parts: str) -> int:
 
 def to_json(value: object, what: Callable[[], str]) -> str:
     try:
-        return _encode(value)
+        text = _encode(value)
     except (TypeError, ValueError, RecursionError) as error:
         raise AmbientError("store.not_json", f"cannot store {what()} as JSON: {error}") from error
+    if len(text) > MAX_JSON_BYTES:
+        why = f"as JSON it has {len(text):,} bytes, and the limit is {MAX_JSON_BYTES:,}"
+        raise AmbientError("store.not_json", f"cannot store {what()}: {why}")
+    return text
 
 
 async def decode_all(decode: Callable[[Raw], Value], rows: Sequence[Raw]) -> list[Value]:

@@ -7,6 +7,9 @@ from pathlib import Path
 from string import Template
 from typing import Any, ClassVar, Protocol
 
+CHANNEL = "trio_ambient"
+"""On which PostgreSQL carries broadcasts."""
+
 Row = tuple[Any, ...]
 Answer = Callable[[], list[Row]]
 """Waits for a statement's rows. That of a ``SELECT`` may also be called after the commit."""

@@ -16,6 +16,7 @@ from psycopg.conninfo import conninfo_to_dict
 from ...errors import AmbientError
 from .. import schema
 from .driver import (
+    CHANNEL,
     Answer,
     Dialect,
     InDoubt,
@@ -33,7 +34,6 @@ SETUP_SECONDS = 5.0  # for the answer to a statement that takes no lock
 SILENCE_SECONDS = 20.0  # for any other. The server's own statement_timeout comes first
 PING_EVERY_SECONDS = 5.0
 
-CHANNEL = "trio_ambient"
 _WRITER_LOCK = int.from_bytes(b"TrAw")  # shared by all our transactions, which it marks as ours
 _MIGRATION_LOCK = int.from_bytes(b"TrAmbSch")
 _MIGRATION_SECONDS = 600.0

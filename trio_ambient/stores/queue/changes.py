@@ -5,6 +5,7 @@ decide on the same rows at once.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import attrs
@@ -16,6 +17,7 @@ from ...queue.states import INCOMING, RESUMED, RunState
 from ...queue.table import Totals
 from ..database import QueueNotice
 from ..drivers.driver import Transaction
+from .clock import mend_if_clock_went_back
 from .rows import QueueName, ask_for_bodies
 from .table import SqlTable
 
@@ -61,7 +63,8 @@ class QueueProcedure:
         flow = self.flow or _NO_FLOW
         # Copies, because a procedure that is rolled back runs again.
         offers = [[(copy_of_new(run), body) for run, body in op.offers] for op in operations]
-        table = SqlTable(
+        read_table = partial(
+            SqlTable,
             tx,
             self.queue.stored,
             flow,
@@ -69,6 +72,9 @@ class QueueProcedure:
             changing=[op.number for op in operations if op.number is not None],
             offered=[offer for its in offers for offer in its],
         )
+        table = read_table()
+        if mend_if_clock_went_back(tx, self.queue, table.totals):
+            table = read_table()
         had_work, timer = _kinds_of_work(table.totals), table.totals.next_timer
         change = QueueChange(tx, self.queue, table, Scheduler(table, flow), tx.now)
         if self.flow is not None and tx.now >= timer:
@@ -84,7 +90,7 @@ class QueueProcedure:
             except AmbientError as refusal:
                 results[index] = refusal
         table.save()
-        change.bodies = ask_for_bodies(tx, change.needs_bodies)
+        change.bodies = ask_for_bodies(tx.ask_after_commit, change.needs_bodies)
 
         has_new_work = any(map(bool.__gt__, _kinds_of_work(table.totals), had_work))
         if has_new_work or table.totals.next_timer < timer:

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import trio
 
 from ...errors import AmbientError, IntakeClosed
-from ...queue.admission import PendingLimits
+from ...queue.admission import PendingLimits, Refusal
 from ...queue.flow import Flow
-from ...queue.interface import Due, Sender, too_many_bytes
+from ...queue.interface import NOW, Due, Sender, too_many_bytes
 from ...queue.states import RunState
 from ..database import PATIENCE_SECONDS, Database, DatabaseRequest
 from . import operations
@@ -16,6 +17,7 @@ from .changes import Operation, QueueProcedure
 from .rows import QueueName, body_of
 
 _FULL_RETRY_SECONDS = 0.1
+_RETRYING_AT_ONCE = 16
 _MAX_BYTES_AT_ONCE = 8 * 2**20
 _MAX_BYTES_OF_SENDERS = 128 * 2**20
 
@@ -28,6 +30,9 @@ class QueueClient:
         self.queue = queue
         self.procedure = QueueProcedure(queue, flow)
         self._waiting_for_room = trio.lowlevel.ParkingLot()
+        # Senders that wait for the same room stand in one line, and only its front keeps trying.
+        self._lines: WeakValueDictionary[object, trio.Semaphore] = WeakValueDictionary()
+        self._in_line: dict[trio.CancelScope, Sender] = {}
         self._times_room_was_made = 0
         self._bytes_of_senders = 0
 
@@ -44,9 +49,15 @@ class QueueClient:
         )
 
     def wake_senders(self) -> None:
-        """There may be room now, or they may have been closed."""
+        """There may be room now."""
         self._times_room_was_made += 1
         self._waiting_for_room.unpark_all()
+
+    def refuse_closed_senders(self) -> None:
+        for waiting, sender in self._in_line.items():
+            if sender.closed:
+                waiting.cancel()
+        self.wake_senders()
 
     async def put(
         self, runs: Sequence[RunState], sender: Sender, limits: PendingLimits, due: Due
@@ -63,6 +74,7 @@ class QueueClient:
             None,
             offers,
         )
+        line: trio.Semaphore | None = None
         self._bytes_of_senders += held
         try:
             while not sender.closed:
@@ -71,12 +83,31 @@ class QueueClient:
                 if isinstance(answer, list):
                     return answer
                 sender.raise_unless_it_may_wait(answer)
+                if line is None:
+                    line = await self._reach_front(sender, answer, runs[0], due)
                 if seen == self._times_room_was_made:
                     # Time-limited, because another process may make room without telling us.
                     with trio.move_on_after(_FULL_RETRY_SECONDS):
                         await self._waiting_for_room.park()
         finally:
             self._bytes_of_senders -= held
+            if line is not None:
+                line.release()
+        raise IntakeClosed
+
+    async def _reach_front(
+        self, sender: Sender, refusal: Refusal, run: RunState, due: Due
+    ) -> trio.Semaphore:
+        """The caller must release the line that this gives."""
+        room = (refusal, run.tenant if refusal == "tenant" else None, due == NOW)
+        line = self._lines.setdefault(room, trio.Semaphore(_RETRYING_AT_ONCE))
+        with trio.CancelScope() as waiting:
+            self._in_line[waiting] = sender
+            try:
+                await line.acquire()
+                return line
+            finally:
+                del self._in_line[waiting]
         raise IntakeClosed
 
 

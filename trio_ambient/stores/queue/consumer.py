@@ -42,6 +42,7 @@ from .changes import Operation
 from .client import QueueClient
 from .leases import Claim, Isolation, Leases
 from .rows import decode_triggers, error_in
+from .settings import QueueSettings
 from .table import SqlTable
 from .watcher import QueueWatcher
 
@@ -61,7 +62,7 @@ class StoreConsumer(Consumer):
         lease_terms: operations.LeaseTerms,
         limits: PendingLimits,
         isolation: Isolation,
-        retention: float,
+        settings: QueueSettings,
     ) -> None:
         classifier, counters = terms.classifier, terms.counters
         self._client = client
@@ -69,7 +70,7 @@ class StoreConsumer(Consumer):
         self._flow: Flow = classifier.flow
         self._counters = counters
         self._limits = limits
-        self._retention = retention
+        self._settings = settings
         self._dispatcher = trio.lowlevel.ParkingLot()
         self._settled = trio.lowlevel.ParkingLot()
         self._watcher = QueueWatcher(client, classifier, self._dispatcher.unpark_all)
@@ -77,7 +78,7 @@ class StoreConsumer(Consumer):
         self._terms = lease_terms
         interval = 0.2 if self._flow.when_busy is WhenBusy.REPLACE else 1.0
         self._leases = Leases(client, self._terms, min(interval, self._terms.lease_seconds / 5))
-        # Runs that were deferred or suspended in this process. Its statistics count them pending.
+        # Runs that this process put back to wait. Its statistics count them as pending.
         self._deferred: dict[int, RunState] = {}
         self._last_settlement: DatabaseRequest | None = None
         self._suspect_is_next = self._refused = self._sources_ended = False
@@ -96,7 +97,7 @@ class StoreConsumer(Consumer):
         try:
             with self._client.database.notices.listening(self._client.queue.topic, self._hear):
                 async with open_plain_nursery() as nursery:
-                    nursery.start_soon(prune_forever, self._client, self._retention)
+                    nursery.start_soon(prune_forever, self._client, self._settings)
                     if self._is_worker:
                         nursery.start_soon(self._leases.keep)
                     nursery.start_soon(self._watcher.run)
@@ -139,7 +140,7 @@ class StoreConsumer(Consumer):
         if self._suspect_is_next:
             self._suspect_is_next = False
             await self._isolation.reserve(self)
-            return 1
+            return _MAX_CLAIM
         # Waiting holds no slot, so neither an idle queue nor an outage starves a shared limiter.
         watcher = self._watcher
         while True:
@@ -159,7 +160,7 @@ class StoreConsumer(Consumer):
             return []
         isolation.count(+1)
         try:
-            claims = await self._take(1 if alone else limit, alone)
+            claims = await self._take(limit, alone)
             isolation.count(len(claims))
         finally:
             isolation.count(-1)
@@ -167,6 +168,7 @@ class StoreConsumer(Consumer):
         if alone and claims and is_suspect(claims[0].run):
             isolation.hand_to(claims[0])
         self._leases.held.update(claims)
+        self._leases.being_claimed = None
         for claim in claims:
             self._counters.running += claim.run.size
             if self._deferred.pop(claim.run.number, None) is None:
@@ -187,12 +189,14 @@ class StoreConsumer(Consumer):
         self._isolation.count(-1)
         self._isolation.release(attempt)
         self._counters.running -= run.size
-        if (state := _COUNTED_AS.get(ending.outcome)) is not None:
+        if attempt.stopped == LEASE_LOST and ending.outcome is not Outcome.COMPLETED:
+            ending = Ending(Outcome.CANCELLED)  # as at a shutdown, which costs no attempt
+        if (state := _COUNTED_AS.get(ending.outcome)) is not None and ending.wait is None:
             self._counters.count_end(run, state, attempt.stopped)
         else:
             self._deferred[run.number] = RunState(run.id, size=run.size)
-        lapsed = attempt.stopped == LEASE_LOST and ending.outcome is not Outcome.COMPLETED
-        arguments = (run.number, run.lease, self._terms if lapsed else ending)
+        is_crash = attempt.stalled and ending.outcome is not Outcome.COMPLETED
+        arguments = (run.number, run.lease, self._terms if is_crash else ending)
         settle = Operation(operations.settle, arguments, run.number)
         self._last_settlement = self._client.send(settle, len(ending.result or ""))
 
@@ -223,19 +227,20 @@ class StoreConsumer(Consumer):
         await self._settled.park()
 
     def drain(self, deadline: float) -> None:
-        self._client.wake_senders()
+        self._client.refuse_closed_senders()
 
     def finish(self) -> None:
         self._sources_ended = True
         self._dispatcher.unpark_all()
 
     async def _take(self, limit: int, suspects: bool) -> list[Claim]:
-        lease = secrets.randbits(63)
+        lease = self._leases.being_claimed = secrets.randbits(63)
         claim = Operation(operations.claim, (self._terms, lease, limit, suspects), starts=limit)
         try:
             claimed: operations.Claimed = await self._client.ask(claim, patience=0)
             await decode_triggers(claimed.runs, claimed.bodies())
         except (trio.Cancelled, AmbientError) as error:
+            self._leases.being_claimed = None
             # The claim may have been committed all the same.
             self._last_settlement = self._client.send(Operation(operations.release, (lease,)))
             if getattr(error, "code", None) != "store.unavailable":

@@ -8,7 +8,16 @@ from ...queue.admission import PendingLimits, Refusal
 from ...queue.approvals import ApprovalState, Decision, approval_not_found, attempt_has_ended
 from ...queue.interface import NOW, Due
 from ...queue.records import not_found
-from ...queue.states import FINAL, INCOMING, ON_REQUEST, Ending, Outcome, RunState, after_crash
+from ...queue.states import (
+    FINAL,
+    INCOMING,
+    ON_REQUEST,
+    SUSPECT_AFTER,
+    Ending,
+    Outcome,
+    RunState,
+    after_crash,
+)
 from ...usage import Usage
 from .changes import QueueChange
 from .deaths import RUNNING_ROWS, is_to_blame
@@ -80,6 +89,8 @@ def claim(
         run.worker, run.lease, run.lease_until = terms.worker, lease, now + terms.lease_seconds
         runs.append(run)
         size += run.bytes
+        if suspects and len(runs) == 1:
+            limit = _group_size(run, limit)
     change.needs_bodies += runs
     suspect_is_next = len(runs) < limit and scheduler.suspect_is_next(now)
     return Claimed(runs, lambda: change.bodies(), change.tx.began, suspect_is_next)
@@ -173,6 +184,12 @@ def retry(change: QueueChange, number: int) -> int:
 
 def discard(change: QueueChange, number: int) -> None:
     change.scheduler.discard(_existing(change, number), change.now)
+
+
+def _group_size(suspect: RunState, slots: int) -> int:
+    """Each further crash quarters the group that it hit, so few runs ever have to go alone."""
+    crashes = max(suspect.attempts_lost_to_crashes - SUSPECT_AFTER + 1, 0)
+    return max(slots >> 2 * crashes, 1)
 
 
 def _existing(change: QueueChange, number: int) -> RunState:

@@ -31,14 +31,15 @@ from ...run.intake import checked_due, put_all
 from ...run.run import put_unclassified, run_to_submit
 from ...sources.cron import Schedules
 from .. import session_rows, text
-from ..database import PATIENCE_SECONDS, Database, DatabaseRequest
+from ..database import PATIENCE_SECONDS, Database, DatabaseRequest, Procedure
 from ..drivers.driver import Transaction
 from ..schedules import StoreSchedules
-from . import approvals, inspection, operations, records
+from . import approvals, inbox, inspection, operations, records
 from .changes import Operation
 from .client import QueueClient
 from .consumer import StoreConsumer
 from .rows import QueueName
+from .settings import MAX_BACKLOG, Program, QueueSettings
 
 if TYPE_CHECKING:
     from ..store import Store
@@ -64,10 +65,11 @@ class StoreQueue(Queue):
 
     _opened: Callable[[], AbstractAsyncContextManager["Store"]] = attrs.field(repr=False)
     name: str
-    _max_backlog: int = attrs.field(default=100_000, validator=attrs.validators.ge(1))
+    _max_backlog: int = attrs.field(default=MAX_BACKLOG, validator=attrs.validators.ge(1))
     _lease: float = attrs.field(default=10.0, validator=attrs.validators.gt(0))
     _max_pending: float = math.inf
     _max_pending_bytes: int = MAX_BACKLOG_BYTES
+    _program: Program | None = None  # set if nobody chose the name, so another's may be the same
 
     async def submit(
         self,
@@ -115,12 +117,14 @@ class StoreQueue(Queue):
         self, runs: Sequence[RunState], sender: Sender, due: Due = NOW
     ) -> Sequence[RunRef]:
         async with self._opened() as store:
+            if self._program is not None:
+                await self._program.check(store._database, QueueName(self.name))
             accepted = await store._client(self.name).put(runs, sender, self._limits, due)
         return [each.run_id for each in accepted]
 
     async def get_run(self, run: RunRef) -> RunRecord:
         async with self._database() as database:
-            return await _read_run(database, run)
+            return await _read_run(database, run, records.read_each)
 
     async def wait_for_end(self, run: RunRef) -> RunRecord:
         run_id = str(run)
@@ -130,7 +134,8 @@ class StoreQueue(Queue):
                 with notices.awaiting(run_id) as may_have_ended:
                     found = await _locate(database, run_id, math.inf)
                     if found.state in FINAL:
-                        record = await _read_run(database, found.number, math.inf)
+                        read = records.read_each_outcome
+                        record = await _read_run(database, found.number, read, math.inf)
                         if record.status in FINAL:
                             return record
                     elif found.id != run_id:
@@ -201,14 +206,18 @@ class StoreQueue(Queue):
     @asynccontextmanager
     async def consume(self, terms: ConsumerTerms) -> AsyncIterator[Consumer]:
         async with self._opened() as store:
+            queue, flow = QueueName(self.name), terms.classifier.flow
+            if self._program is not None:
+                await self._program.take(store._database, queue)
+            max_pending = int(min(self._max_pending, self._max_backlog))
             max_attempts = terms.max_attempts or _CRASHES_WITHOUT_RETRY
             consumer = StoreConsumer(
-                QueueClient(store._database, QueueName(self.name), terms.classifier.flow),
+                QueueClient(store._database, queue, flow),
                 terms,
                 operations.LeaseTerms(store._worker, self._lease, max_attempts),
                 self._limits,
                 store._isolation,
-                store._retention,
+                QueueSettings(store._retention, max_pending, flow.tenants is not None),
             )
             async with consumer.serving():
                 yield consumer
@@ -223,6 +232,9 @@ class StoreQueue(Queue):
             self, max_pending=runs or math.inf, max_pending_bytes=size or MAX_BACKLOG_BYTES
         )
 
+    def _named_after(self, handler: object) -> "StoreQueue":
+        return attrs.evolve(self, program=Program.of(handler))
+
     def _schedule_table(self) -> StoreSchedules:
         return StoreSchedules(self._database, self.name)
 
@@ -233,6 +245,7 @@ class StoreQueue(Queue):
 
     async def _read(self, fn: Callable[..., T], *arguments: object) -> T:
         async with self._database() as database:
+            await inbox.take_all(database)
             return await database.read(lambda tx: fn(tx, *arguments))
 
     async def _change(self, run: RunRef, operation: Callable[..., Any], *arguments: object) -> Any:
@@ -244,24 +257,27 @@ class StoreQueue(Queue):
 
 
 async def _read_run(
-    database: Database, run: RunRef, patience: float = PATIENCE_SECONDS
+    database: Database, run: RunRef, read: Procedure, patience: float = PATIENCE_SECONDS
 ) -> RunRecord:
     for _ in range(2):  # it may join a batch between two of the read's statements
-        request = DatabaseRequest(records.read_each, run, writes=False)
+        request = DatabaseRequest(read, run, writes=False)
         undecoded: records.UndecodedRuns | None = await database.ask(request, patience)
         if undecoded is not None:
             return (await undecoded.records())[0]
+        await inbox.take_all(database, patience)
     raise _not_found(run)
 
 
 async def _locate(
     database: Database, run: RunRef, patience: float = PATIENCE_SECONDS
 ) -> records.Located:
-    request = DatabaseRequest(records.locate, run, writes=False)
-    found: records.Located | None = await database.ask(request, patience)
-    if found is None:
-        raise _not_found(run)
-    return found
+    for _ in range(2):  # it may still be in the inbox
+        request = DatabaseRequest(records.locate, run, writes=False)
+        found: records.Located | None = await database.ask(request, patience)
+        if found is not None:
+            return found
+        await inbox.take_all(database, patience)
+    raise _not_found(run)
 
 
 async def _will_hear_of_end(store: "Store", found: records.Located) -> bool:

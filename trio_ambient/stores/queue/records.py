@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ...queue.flow import Flow
@@ -18,6 +19,10 @@ _NO_FLOW = Flow()
 _BY_NUMBER = "SELECT number, queue, id, state FROM ambient_runs WHERE number = ?"
 _BY_ID = "SELECT number, queue, id, state FROM ambient_runs WHERE id = ?"
 _BY_FORMER_ID = "SELECT former_run, run FROM ambient_run_triggers WHERE former_run = ?"
+_BY_ALIAS = "SELECT alias, run_id FROM ambient_run_aliases WHERE alias = ?"
+_NEWEST_BODY = """
+SELECT run, body FROM ambient_run_triggers WHERE run = ? ORDER BY position DESC LIMIT 1
+"""
 
 
 class Located(NamedTuple):
@@ -35,11 +40,30 @@ class UndecodedRuns(NamedTuple):
 
     async def records(self) -> list[RunRecord]:
         await decode_triggers([run for run, _, _ in self.runs], self.bodies)
+        return self._as_records()
+
+    def records_nowait(self) -> list[RunRecord]:
+        """For a caller outside Trio."""
+        for run, _, _ in self.runs:
+            run.triggers = tuple(map(rows.decode_trigger, self.bodies[run.number]))
+        return self._as_records()
+
+    def _as_records(self) -> list[RunRecord]:
         return [as_record(run, readable(queue), wait) for run, queue, wait in self.runs]
 
 
 def locate(tx: Transaction, runs: Sequence[int | str]) -> list[Located | None]:
-    """A procedure. The id of a run that has joined a batch leads to the batch."""
+    """A procedure. The id of a run that has joined a batch leads to the batch, and one that a
+    client was given for a duplicate leads to the original."""
+    found = _locate(tx, runs)
+    unknown = {run for run, at in zip(runs, found, strict=True) if isinstance(run, str) and not at}
+    aliases: dict[int | str, str] = dict(tx.select_each(_BY_ALIAS, [(name(n),) for n in unknown]))
+    if aliases:
+        return _locate(tx, [aliases.get(run, run) for run in runs])
+    return found
+
+
+def _locate(tx: Transaction, runs: Sequence[int | str]) -> list[Located | None]:
     ids = {name(run) for run in runs if isinstance(run, str)}
     # Sorted, so that the newest wins: the first release could give two runs the same id.
     found: dict[int | str, Located] = {
@@ -55,8 +79,11 @@ def locate(tx: Transaction, runs: Sequence[int | str]) -> list[Located | None]:
     return [found.get(key) for key in keys]
 
 
-def read(tx: Transaction, numbers: Sequence[int], *, brief: bool = False) -> UndecodedRuns:
-    """Those of these runs that exist, in this order."""
+def read(
+    tx: Transaction, numbers: Sequence[int], *, brief: bool = False, whole_batches: bool = True
+) -> UndecodedRuns:
+    """Those of these runs that exist, in this order. A batch that is not whole has only its newest
+    trigger."""
     result = f"substr(result, 1, {previews.LENGTH})" if brief else "result"
     select = f"SELECT {rows.COLUMNS}, queue, {result} FROM ambient_runs WHERE number $in_list"
     found = {row[0]: row for row in tx.all(select, list(numbers))}
@@ -72,19 +99,28 @@ def read(tx: Transaction, numbers: Sequence[int], *, brief: bool = False) -> Und
         if run.state not in FINAL and (run.state != RUNNING or has_lost_worker(run, tx.now)):
             waiting.setdefault(queue, []).append(number)
     waits = {n: wait for queue, its in waiting.items() for n, wait in _waits(tx, queue, its)}
-    bodies = (previews if brief else rows).load_bodies(tx, runs.values())
+    if whole_batches:
+        bodies = (previews if brief else rows).load_bodies(tx, runs.values())
+    else:
+        bodies = {n: [body] for n, body in tx.select_each(_NEWEST_BODY, [(n,) for n in runs])}
     # A run with no trigger has expired, or joined a batch, since its row was read.
     return UndecodedRuns(
-        [(run, found[n][-2], waits.get(n)) for n, run in runs.items() if bodies[n]], bodies
+        [(run, found[n][-2], waits.get(n)) for n, run in runs.items() if bodies.get(n)], bodies
     )
 
 
-def read_each(tx: Transaction, runs: Sequence[int | str]) -> list[UndecodedRuns | None]:
+def read_each(
+    tx: Transaction, runs: Sequence[int | str], whole_batches: bool = True
+) -> list[UndecodedRuns | None]:
     """A procedure: ``locate``, then ``read``."""
     places = locate(tx, runs)
-    undecoded = read(tx, [place.number for place in places if place])
+    undecoded = read(tx, [place.number for place in places if place], whole_batches=whole_batches)
     alone = {each[0].number: UndecodedRuns([each], undecoded.bodies) for each in undecoded.runs}
     return [place and alone.get(place.number) for place in places]
+
+
+read_each_outcome = partial(read_each, whole_batches=False)
+"""Each member of a batch may await its result, and must not pay for reading all the others."""
 
 
 def dead_letters(tx: Transaction, queue: str | None) -> list[int]:

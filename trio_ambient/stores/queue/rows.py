@@ -12,7 +12,7 @@ from ...errors import AmbientError, describe_error
 from ...events import TriggerEvent
 from ...queue.states import RunState
 from ...queue.table import Totals
-from ..drivers.driver import Row, Transaction, overwrite
+from ..drivers.driver import Answer, Row, Transaction, overwrite
 from ..text import name, number, to_json
 
 
@@ -126,11 +126,13 @@ def trigger_of(body: str) -> TriggerEvent:
     )
 
 
-def ask_for_bodies(tx: Transaction, runs: Iterable[RunState]) -> Callable[[], dict[int, list[str]]]:
+def ask_for_bodies(
+    ask: Callable[..., Answer], runs: Iterable[RunState]
+) -> Callable[[], dict[int, list[str]]]:
     """Still as text: parsing may be slow, and others wait for the transaction."""
     numbers = [run.number for run in runs]
     select = "SELECT run, position, body FROM ambient_run_triggers WHERE run $in_list"
-    answer = tx.ask(select, numbers) if numbers else list
+    answer = ask(select, numbers) if numbers else list
 
     def by_run() -> dict[int, list[str]]:
         bodies: dict[int, list[str]] = {number: [] for number in numbers}
@@ -142,7 +144,7 @@ def ask_for_bodies(tx: Transaction, runs: Iterable[RunState]) -> Callable[[], di
 
 
 def load_bodies(tx: Transaction, runs: Iterable[RunState]) -> dict[int, list[str]]:
-    return ask_for_bodies(tx, runs)()
+    return ask_for_bodies(tx.ask, runs)()
 
 
 def totals_of(text: str | None) -> Totals:
@@ -186,7 +188,7 @@ async def decode_triggers(runs: Sequence[RunState], bodies: Mapping[int, Sequenc
                 size = 0
                 await trio.lowlevel.checkpoint()
             size += len(body) + 1000
-            triggers.append(_decode(body))
+            triggers.append(decode_trigger(body))
         run.triggers = tuple(triggers)
 
 
@@ -203,7 +205,7 @@ class _Unreadable(TriggerEvent):
     """Stands in for a body that cannot be parsed, so that only its own run fails."""
 
 
-def _decode(body: str) -> TriggerEvent:
+def decode_trigger(body: str) -> TriggerEvent:
     try:
         return trigger_of(body)
     except (ValueError, RecursionError, KeyError, TypeError) as error:

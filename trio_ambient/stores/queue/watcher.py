@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 
 import trio
 
@@ -11,7 +12,7 @@ from ...queue.states import INCOMING, RunState
 from ...queue.table import Totals
 from ..database import QueueNotice
 from ..drivers.driver import Transaction
-from . import operations, rows
+from . import inbox, operations, rows
 from .changes import Operation
 from .client import QueueClient
 from .rows import decode_triggers
@@ -21,8 +22,8 @@ _CLASSIFIED_BYTES = 32 * 2**20
 
 
 class QueueWatcher:
-    """Re-reads the totals after another process's change, classifies what was submitted to the
-    bare queue, and fires timers."""
+    """Re-reads the totals after another process's change, takes in the inbox, classifies what was
+    submitted to the bare queue, and fires timers."""
 
     def __init__(
         self, client: QueueClient, classifier: Classifier, on_change: Callable[[], object]
@@ -36,6 +37,7 @@ class QueueWatcher:
         self._classified = 0
         self._has_ended = False
         self._is_stale = True
+        self._has_inbox_rows = False
         self._idle = trio.lowlevel.ParkingLot()
         self._pass_done = trio.Event()
 
@@ -84,19 +86,34 @@ class QueueWatcher:
     async def _step(self) -> None:
         if self._is_stale:
             self._is_stale = False
-            await self._client.database.read(self._read_totals, math.inf)
-        elif self.totals.counts[INCOMING]:
-            await self._classify_incoming()
+            self._has_inbox_rows = await self._client.database.read(self._read_totals, math.inf)
+            await self._take_in()
+        elif self._has_inbox_rows or self.totals.counts[INCOMING]:
+            await self._take_in()
         elif (due := self.trio_time_of(self.totals.next_timer)) <= trio.current_time():
             await self._client.ask(Operation(operations.pass_time), math.inf)
         else:
             with trio.move_on_at(due):
                 await self._idle.park()
 
-    def _read_totals(self, tx: Transaction) -> None:
+    async def _take_in(self) -> None:
+        """One portion at each stage, so that a steady stream of changes starves neither."""
+        if self._has_inbox_rows:
+            queue = self._client.queue
+            take = partial(inbox.take_some, queue=queue)
+            self._has_inbox_rows = await self._client.database.run(
+                take, lock=queue.lock, patience=math.inf
+            )
+        if self.totals.counts[INCOMING]:
+            await self._classify_incoming()
+
+    def _read_totals(self, tx: Transaction) -> bool:
+        """Says whether the inbox has rows for this queue."""
         queue = self._client.queue
+        has_rows = inbox.has_rows(tx, queue)
         stored = tx.value("SELECT totals FROM ambient_queues WHERE name = ?", queue.stored)
         tx.notices.append(QueueNotice(queue.topic, rows.totals_of(stored), tx.now))
+        return has_rows()
 
     async def _classify_incoming(self) -> None:
         runs, bodies = await self._client.database.read(self._read_incoming, math.inf)

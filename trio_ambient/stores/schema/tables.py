@@ -17,6 +17,41 @@ CREATE TABLE IF NOT EXISTS ambient_queues (
     totals TEXT NOT NULL
 );
 
+-- `QueueSettings`, and when a worker last recorded them.
+CREATE TABLE IF NOT EXISTS ambient_queue_settings (
+    name $name PRIMARY KEY,
+    retention DOUBLE PRECISION NOT NULL,
+    max_pending BIGINT NOT NULL,
+    has_tenants BOOLEAN NOT NULL,
+    seen_at DOUBLE PRECISION NOT NULL
+);
+
+-- For a queue that is named after its handler: where that handler is defined.
+CREATE TABLE IF NOT EXISTS ambient_queue_programs (name $name PRIMARY KEY, program TEXT NOT NULL);
+
+-- What clients have sent, and no queue has taken in yet.
+CREATE TABLE IF NOT EXISTS ambient_inbox (
+    seq $serial,
+    queue $name NOT NULL,
+    -- NULL for a signal.
+    run_id $name,
+    -- The id that the sender chose, if any.
+    given_id $name,
+    not_before DOUBLE PRECISION,
+    bytes BIGINT NOT NULL,
+    -- As a JSON object, what the queue must know without parsing the body.
+    details TEXT NOT NULL,
+    body TEXT NOT NULL
+);
+CREATE INDEX IF NOT EXISTS ambient_inbox_queue ON ambient_inbox (queue, (seq + 0));
+CREATE INDEX IF NOT EXISTS ambient_inbox_id ON ambient_inbox (given_id) WHERE given_id IS NOT NULL;
+
+-- The id that a client was given for what turned out to be a duplicate.
+CREATE TABLE IF NOT EXISTS ambient_run_aliases (
+    alias $name PRIMARY KEY, run_id $name NOT NULL, checked_at DOUBLE PRECISION NOT NULL
+);
+CREATE INDEX IF NOT EXISTS ambient_run_aliases_age ON ambient_run_aliases (checked_at);
+
 -- The columns are the fields of `RunState`, which explains them.
 CREATE TABLE IF NOT EXISTS ambient_runs (
     number $number_key,
