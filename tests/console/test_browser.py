@@ -133,6 +133,7 @@ def test_deciding_on_a_phone(scene, page):
     for path in ("", "runs", f"runs/{edited.run_id}", "approvals", "schedules", "submit", "tasks"):
         page.goto(f"{scene.url}/{path}")
         assert fits(page), path
+    expect(page.get_by_role("link", name="Tasks")).to_be_in_viewport(ratio=1)
 
 
 def test_submitting_answering_schedules_and_tasks(scene, page):
@@ -222,6 +223,14 @@ def test_ticks_stay_with_their_runs(scene, page):
     press(page, "Discard 2 dead letters")
     says(page, "2 dead letters discarded")
     assert scene.call(scene.jobs.handle(newest).record).status == "completed"
+
+
+def test_a_short_id_that_is_copied_from_the_list_finds_its_run(scene, page):
+    wanted, _ = [scene.call(scene.job, "completed") for _ in range(2)]
+    page.goto(f"{scene.url}/runs")
+    page.get_by_role("searchbox").fill(page.locator("tbody .id").last.inner_text())
+    press(page, "Find")
+    expect(page).to_have_url(f"{scene.url}/runs/{wanted}")
 
 
 def test_long_names_are_whole_and_an_action_keeps_the_scroll(scene, page):

@@ -10,8 +10,10 @@ import pytest
 
 import trio_ambient as ta
 from tests.cli.command import command
+from tests.queues import eventually, result_of
+from trio_ambient.testing import ScriptedModel
 
-from .scene import open_booking, text_of
+from .scene import open_agent, open_booking, text_of
 
 
 @dataclass
@@ -89,3 +91,40 @@ async def test_an_edit_is_shown_with_the_defaults_that_it_runs_with():
         page = text_of(await scene.client.get(f"/approvals/{scene.approval.id}"))
         shown = page.partition("that were approved")[2].partition("The model had asked")[0]
         assert json.loads(shown) == ran
+
+
+def desk():
+    """Its tool refuses a date in the past, which the schema does not say."""
+
+    async def remind(on: pydantic.FutureDate):
+        ran.append(str(on))
+
+    ran, model = [], ScriptedModel(ta.FunctionCall("remind", {"on": "2999-01-01"}), "Done.")
+    return ta.LlmAgent("desk", model, tools=[ta.FunctionTool(remind, needs_approval=True)]), ran
+
+
+@pytest.mark.parametrize("decision", ["approve", "reject"])
+async def test_an_edit_that_only_the_tool_refuses_is_asked_about_again(location_or_none, decision):
+    agent, ran = desk()
+    async with open_agent(agent, store=location_or_none) as (ambient, client):
+        handle = await ambient.submit("Remind me.")
+        [first] = await eventually(ambient.approvals)
+        await first.approve(args={"on": "1999-01-01"})
+        [again] = await eventually(ambient.approvals)
+        assert again.args == first.args
+        page = await client.get(f"/approvals/{again.id}")
+        assert "on: Date should be in the future. It has not run" in page.text
+        await client.post(page.url, data={"decision": decision, "arg0": "2998-01-01"})
+        assert await result_of(handle) == "Done."
+    assert ran == (["2998-01-01"] if decision == "approve" else [])
+
+
+async def test_a_program_that_keeps_making_a_bad_edit_is_not_asked_for_ever():
+    async def edit(approval):
+        await approval.approve(args={"on": "1999-01-01"})
+
+    agent, ran = desk()
+    async with open_agent(agent, on_approval=edit) as (ambient, _):
+        await result_of(handle := await ambient.submit("Remind me."))
+        assert (len(await ambient.approvals(run_id=handle.id)), ran) == (4, [])
+    assert "should be in the future" in repr(agent.model.requests[-1].contents[-1])

@@ -1,6 +1,6 @@
 """What a model loop stores so that the next attempt can go on where this one stops."""
 
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import attrs
 
@@ -12,6 +12,7 @@ _KEY = "trio_ambient_checkpoint"
 class GatedCall(TypedDict):
     place: str  # the key under which the queue keeps this call's approval
     args: dict[str, Any]  # as the person is shown them
+    refused_edits: NotRequired[list[str]]  # why the tool refused each earlier edit
 
 
 @attrs.define

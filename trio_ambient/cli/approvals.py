@@ -91,6 +91,7 @@ def _in_words(approval: Approval) -> list[str]:
             f"{approval.id}  queue {approval.queue}  run {approval.run_id}  expires {expires}"
         ),
         f"    {approval.tool or 'question:'} {_visible(json.dumps(what, ensure_ascii=False))}",
+        *([f"    {_visible(approval.question)}"] if approval.tool and approval.question else []),
     ]
 
 

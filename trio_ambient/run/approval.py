@@ -32,7 +32,8 @@ class Approval:
         args: The call's arguments, as they were asked. They come from a model: treat them as
             untrusted text.
         parameters: The tool's JSON Schema, which an edit must fit.
-        question: What was passed to ``ask``.
+        question: What was passed to ``ask``. For a call that is asked about again, why the tool
+            refused the last edit.
         asked_at: When it was opened.
         expires_at: When it is refused, if nobody has decided.
         status: ``open``, ``approved``, ``rejected``, ``expired`` or ``withdrawn``.

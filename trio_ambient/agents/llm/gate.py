@@ -19,6 +19,8 @@ from .tools import Tool, ToolError, ToolResult, Tools, for_each_call, tool_for
 
 logger = logging.getLogger("trio_ambient.tools")
 
+_MAX_REFUSED_EDITS = 3  # then the model is told, since a program may be what makes the edits
+
 
 class ApprovalGate:
     """Between ``screen`` and ``consult``, the caller must store ``gated``.
@@ -57,7 +59,7 @@ class ApprovalGate:
                 await self._approver().withdraw(gated["place"])
                 await self._record(result.call, None)
             else:
-                await self._ask(result, gated["place"])
+                await self._ask(result, gated)
 
     def _may_be_gated(self, call: FunctionCall) -> bool:
         tool = self._tools.get(call.name)
@@ -81,17 +83,22 @@ class ApprovalGate:
             self._gated[result.call_id] = {"place": random_uuid(), "args": deepcopy(args)}
         result.args = args
 
-    async def _ask(self, result: ToolResult, place: str) -> None:
-        tool = self._tools[result.call.name]
+    async def _ask(self, result: ToolResult, gated: GatedCall) -> None:
+        tool, refused = self._tools[result.call.name], gated.get("refused_edits", [])
         approval, seconds = await self._approver().request(
-            place,
+            gated["place"],
             timeout=tool.approval_timeout,
             tool=tool.name,
             args=result.args,
             parameters=tool.parameters,
+            question=f"The tool refused the last edit: {refused[-1]}" if refused else None,
         )
         await self._record(result.call, approval)
-        if approval.status == OPEN:
+        if len(refused) < _MAX_REFUSED_EDITS and (fault := await _fault_in_edit(tool, approval)):
+            # The new place is not random, so that it is found again if a crash loses `gated`.
+            gated.update({"place": f"{gated['place']}+", "refused_edits": [*refused, fault]})
+            await self._ask(result, gated)
+        elif approval.status == OPEN:
             result.end_with(Suspend(seconds))
         elif approval.status != APPROVED:
             result.end_with(ToolError(f"the call was not run: {refusal_of(approval)}"))
@@ -127,6 +134,16 @@ class ApprovalGate:
             return approver
         message = f"a tool of {self._ctx.agent.name!r} needs approval, but {why}"
         raise advise_retry(AmbientError("approval.no_run", message), permanent=True)
+
+
+async def _fault_in_edit(tool: Tool, approval: Approval) -> str | None:
+    """The edit fits the tool's schema, but the tool may have validators that no schema shows."""
+    try:
+        if approval.status == APPROVED and approval.edited_args is not None:
+            await tool._effective_args(approval.edited_args)
+    except Exception as error:
+        return (str(error) if isinstance(error, ToolError) else describe_error(error))[:1000]
+    return None
 
 
 async def _needs_approval(tool: Tool, args: dict[str, Any]) -> bool:
