@@ -11,7 +11,7 @@ from .queue.changes import Operation, QueueChange
 from .queue.client import QueueClient
 from .queue.records import locate
 from .queue.rows import QueueName
-from .queue.settings import MAX_BACKLOG, RECORDED_EVERY_SECONDS, QueueSettings, record
+from .queue.settings import RECORDED_EVERY_SECONDS, QueueSettings, record
 from .session_rows import EXPIRES_AFTER_RUN, EXPIRES_BY_AGE
 from .text import name, readable
 
@@ -65,7 +65,7 @@ def _abandoned_queues(tx: Transaction, retention: float) -> list[tuple[QueueName
     known = tx.all("SELECT name, retention, seen_at FROM ambient_queue_settings")
     unknown = {each for (each,) in tx.all("SELECT name FROM ambient_queues")}
     unknown -= {each for each, _, _ in known}
-    rows = [(each, retention, MAX_BACKLOG, False, tx.now) for each in sorted(unknown)]
+    rows = [(each, *QueueSettings(retention), tx.now) for each in sorted(unknown)]
     columns = ("name", *QueueSettings._fields, "seen_at")
     tx.insert("ambient_queue_settings", columns, rows, on_conflict="DO NOTHING")
     return [(QueueName(readable(each)), its) for each, its, seen in known if seen < tx.now - its]

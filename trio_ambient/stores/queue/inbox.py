@@ -9,19 +9,20 @@ import json
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from ...events import TriggerEvent
 from ...queue.admission import PendingLimits
 from ...queue.interface import NOW, Due
 from ...queue.records import as_date
-from ...queue.states import SUBMITTED, RunState
+from ...queue.states import DELAYED, INCOMING, SUBMITTED, RunState
 from ..database import PATIENCE_SECONDS, Database
 from ..drivers.driver import CHANNEL, Row, Transaction
 from ..text import name, readable
 from . import operations
 from .changes import Operation, QueueProcedure
 from .rows import QueueName, totals_of
-from .settings import MAX_BACKLOG
+from .settings import MAX_BACKLOG, MAX_BACKLOG_BYTES
 
 _ROWS_AT_ONCE = 256
 _BYTES_AT_ONCE = 8 * 2**20
@@ -29,8 +30,9 @@ _ALREADY_ACCEPTED = PendingLimits(math.inf, math.inf)  # a client checks for roo
 
 _WAITING = "FROM ambient_inbox $indexed_by_ambient_inbox_queue WHERE queue = ?"
 _OLDEST = f"SELECT seq, bytes {_WAITING} ORDER BY seq + 0 LIMIT {_ROWS_AT_ONCE}"
+_BOUNDS = "SELECT max_pending, max_pending_bytes FROM ambient_queue_settings WHERE name = ?"
 _NEXT_QUEUE = "SELECT queue FROM ambient_inbox WHERE queue > ? ORDER BY queue, seq + 0 LIMIT 1"
-_ROWS = "SELECT seq, run_id, not_before, details, body FROM ambient_inbox WHERE seq $in_list"
+_ROWS = "SELECT seq, run_id, not_before, bytes, details, body FROM ambient_inbox WHERE seq $in_list"
 
 # An earlier run with the same id, in the queue or still in the inbox. With tenants, only a worker
 # can tell whether that is a duplicate.
@@ -62,7 +64,7 @@ def add(
     committed since its first read.
     """
     given_id = name(str(run.triggers[0].id)) if has_id else None
-    details = {"id": str(run.triggers[0].id), "size": run.bytes, "priority": run.head_start}
+    details = {"id": str(run.triggers[0].id), "priority": run.head_start}
     earlier = (queue.stored, given_id, SUBMITTED, queue.stored, given_id, queue.stored)
     due_at = f"coalesce(?, ? + {_clock(is_postgres)})"
     statement = f"""
@@ -73,7 +75,7 @@ def add(
     [(run_id, *_)] = execute(
         statement,
         *(earlier if has_id else ()),
-        *(run.id, queue.stored, given_id, body, len(body), json.dumps(details)),
+        *(run.id, queue.stored, given_id, body, run.bytes, json.dumps(details)),
         *(due.at and due.at.timestamp(), due.delay),
         *([queue.topic] if is_postgres else ()),
     )
@@ -91,13 +93,24 @@ def _notify(is_postgres: bool) -> str:
     return f", pg_notify('{CHANNEL}', ?) IS NULL" if is_postgres else ""
 
 
-def room(tx: Transaction, queue: QueueName) -> int:
-    """How many more runs the queue has room for, by its workers' bound."""
-    bound = tx.ask("SELECT max_pending FROM ambient_queue_settings WHERE name = ?", queue.stored)
-    waiting = tx.ask(f"SELECT count(*) {_WAITING}", queue.stored)
+class Room(NamedTuple):
+    runs: int
+    bytes: int
+
+
+def room(tx: Transaction, queue: QueueName, is_delayed: bool) -> Room:
+    """What is left under the workers' bounds. Delayed runs are counted apart, as in the queue."""
+    bounds = tx.ask(_BOUNDS, queue.stored)
+    waiting = tx.ask(f"SELECT count(*), coalesce(sum(bytes), 0) {_WAITING}", queue.stored)
     totals = totals_of(tx.value("SELECT totals FROM ambient_queues WHERE name = ?", queue.stored))
-    [(most,)] = bound() or [(None,)]
-    return int((most or MAX_BACKLOG) - totals.backlog - waiting()[0][0])
+    [(runs, size)] = bounds() or [(MAX_BACKLOG, MAX_BACKLOG_BYTES)]
+    [(runs_here, size_here)] = waiting()
+    if is_delayed:
+        runs -= totals.counts[DELAYED] + totals.counts[INCOMING]
+        size -= totals.delayed_bytes
+    else:
+        runs, size = runs - totals.backlog, size - totals.bytes
+    return Room(runs - runs_here, size - int(size_here))
 
 
 def has_rows(tx: Transaction, queue: QueueName) -> Callable[[], bool]:
@@ -128,9 +141,9 @@ def take_some(tx: Transaction, queue: QueueName) -> bool:
     return len(oldest) == _ROWS_AT_ONCE or len(numbers) < len(oldest)
 
 
-def _put(run_id: str, not_before: float | None, details: str, body: str) -> Operation:
+def _put(run_id: str, not_before: float | None, size: int, details: str, body: str) -> Operation:
     known = json.loads(details)
-    run = RunState(run_id, rerun_failed=False, bytes=known["size"], head_start=known["priority"])
+    run = RunState(run_id, rerun_failed=False, bytes=size, head_start=known["priority"])
     run.triggers = (TriggerEvent(SUBMITTED, None, id=known["id"]),)  # only its id is looked at
     due = NOW if not_before is None else Due(at=as_date(not_before))
     return Operation(operations.put, (_ALREADY_ACCEPTED, due, False), None, [(run, body)])

@@ -39,14 +39,13 @@ from .changes import Operation
 from .client import QueueClient
 from .consumer import StoreConsumer
 from .rows import QueueName
-from .settings import MAX_BACKLOG, Program, QueueSettings
+from .settings import MAX_BACKLOG, MAX_BACKLOG_BYTES, Program, QueueSettings
 
 if TYPE_CHECKING:
     from ..store import Store
 
 T = TypeVar("T")
 
-MAX_BACKLOG_BYTES = 8 * 2**30
 ALL_QUEUES = ""
 """No queue has this name. A search of it, or for its approvals, covers the whole store."""
 
@@ -209,7 +208,7 @@ class StoreQueue(Queue):
             queue, flow = QueueName(self.name), terms.classifier.flow
             if self._program is not None:
                 await self._program.take(store._database, queue)
-            max_pending = int(min(self._max_pending, self._max_backlog))
+            bounds = int(min(self._max_pending, self._max_backlog)), int(self._max_pending_bytes)
             max_attempts = terms.max_attempts or _CRASHES_WITHOUT_RETRY
             consumer = StoreConsumer(
                 QueueClient(store._database, queue, flow),
@@ -217,7 +216,7 @@ class StoreQueue(Queue):
                 operations.LeaseTerms(store._worker, self._lease, max_attempts),
                 self._limits,
                 store._isolation,
-                QueueSettings(store._retention, max_pending, flow.tenants is not None),
+                QueueSettings(store._retention, *bounds, flow.tenants is not None),
             )
             async with consumer.serving():
                 yield consumer

@@ -15,16 +15,19 @@ from ..drivers.driver import Transaction, overwrite
 from ..text import name, readable
 from .rows import QueueName, totals_of
 
+# The default bounds of a store's queue.
 MAX_BACKLOG = 100_000
-"""The default bound of a store's queue."""
+MAX_BACKLOG_BYTES = 8 * 2**30
 
 RECORDED_EVERY_SECONDS = 60.0
 
 
 class QueueSettings(NamedTuple):
     retention: float  # for whoever prunes the queue once nobody runs it
-    max_pending: int  # for clients
-    has_tenants: bool  # for clients too
+    # The rest is for clients.
+    max_pending: int = MAX_BACKLOG
+    max_pending_bytes: int = MAX_BACKLOG_BYTES
+    has_tenants: bool = False
 
 
 def record(tx: Transaction, queue: QueueName, settings: QueueSettings) -> None:

@@ -22,6 +22,7 @@ CREATE TABLE IF NOT EXISTS ambient_queue_settings (
     name $name PRIMARY KEY,
     retention DOUBLE PRECISION NOT NULL,
     max_pending BIGINT NOT NULL,
+    max_pending_bytes BIGINT NOT NULL,
     has_tenants BOOLEAN NOT NULL,
     seen_at DOUBLE PRECISION NOT NULL
 );
