@@ -98,7 +98,7 @@ from .usage import Budget, Usage
 from .worker.attempts import RunTimedOut
 from .worker.turns import RunnerTriggerConfig, TriggerSessionPolicy
 
-_logs.escape_surrogates_in_logs()
+_logs.clean_logs()
 
 __all__ = [
     "Agent",

@@ -1,6 +1,7 @@
 """The errors that this library raises on purpose, and those that steer a run."""
 
 import math
+import re
 from typing import NamedTuple, TypeVar
 
 Error = TypeVar("Error", bound=BaseException)
@@ -101,9 +102,34 @@ def retry_advice(error: BaseException) -> RetryAdvice:
 def describe_error(error: BaseException) -> str:
     """``Type: message``, even for an error whose own ``__str__`` raises."""
     try:
-        return f"{type(error).__name__}: {error}".removesuffix(": ")
+        return without_url_secrets(f"{type(error).__name__}: {error}".removesuffix(": "))
     except Exception:
         return f"{type(error).__name__}: <its message cannot be printed>"
+
+
+_URL = re.compile(r"""/[^\s"<>]*""")  # from its first slash, since some errors quote only the path
+_USER_INFO = re.compile(r"(?<=//)[^/?#]*@")
+_PARAMETER = re.compile(r"([?&#;][^?&#;=]*=)([^&#]*?)(?=[&#]|[',;:.)\]}]{0,4}$)")
+_SECRET_NAME = re.compile(r"key|token|secret|pass|pw|sig|auth|code", re.IGNORECASE)
+_LONG_WORD = re.compile(r"[\w-]{20,}")
+
+
+def without_url_secrets(text: str) -> str:
+    """HTTP clients quote the URL in their errors, and many APIs take their key in it."""
+    return _URL.sub(_hide_secrets, text)
+
+
+def _hide_secrets(found: re.Match[str]) -> str:
+    def parameter(pair: re.Match[str]) -> str:
+        may_be_secret = len(pair[2]) >= 8 or _SECRET_NAME.search(pair[1])
+        return f"{pair[1]}***" if may_be_secret else pair[0]
+
+    def word(long: re.Match[str]) -> str:
+        """A token in a path, as a chat's webhook has. Names and hex ids do not mix cases."""
+        return "***" if long[0].lower() != long[0] != long[0].upper() else long[0]
+
+    url = _PARAMETER.sub(parameter, _USER_INFO.sub("***@", found[0]))
+    return _LONG_WORD.sub(word, url) if url.startswith("//") else url
 
 
 class UnprintableError(Exception):

@@ -13,7 +13,14 @@ import trio
 from .._containment import Contained, end_abandoned_nurseries
 from .._nursery import leaves, unwrap
 from ..agents.steering import steering_error
-from ..errors import AmbientError, Defer, Suspend, describe_error, without_stand_in
+from ..errors import (
+    AmbientError,
+    Defer,
+    Suspend,
+    describe_error,
+    without_stand_in,
+    without_url_secrets,
+)
 from ..queue.classifier import Classifier
 from ..queue.interface import Attempt
 from ..queue.states import BY_WRAPPER, Ending, Outcome
@@ -166,8 +173,9 @@ class Attempts:
         else:
             self.counters.retries += 1
             logger.warning("%s failed: %s; retrying in %.1f s", name, shown, retry_in)
-        summary = "".join(traceback.format_exception_only(error)).strip()[:_MAX_TRACEBACK]
-        lines = "".join(traceback.format_exception(error))[-_MAX_TRACEBACK:]
+        summary = without_url_secrets("".join(traceback.format_exception_only(error)).strip())
+        lines = without_url_secrets("".join(traceback.format_exception(error)))
+        summary, lines = summary[:_MAX_TRACEBACK], lines[-_MAX_TRACEBACK:]
         return Ending(Outcome.FAILED, wait=retry_in, error=summary, traceback=lines)
 
     def _retry_in(self, attempt: Attempt, error: BaseException) -> float | None:
