@@ -42,8 +42,10 @@ class Connection(trio.abc.Stream):
         limits: Limits,
         tls: ssl.SSLContext | None,
         others_are_waiting: Callable[[], bool],
+        read_buffer: memoryview,
     ) -> None:
         self._socket = sock
+        self._read_buffer = read_buffer
         self._tls = tls
         self.limits = limits
         self.scope = trio.CancelScope()
@@ -68,7 +70,9 @@ class Connection(trio.abc.Stream):
         while True:
             await wait_readable(self._socket)
             try:
-                return self._socket.recv(max_bytes or READ_SIZE)
+                # `recv` would allocate READ_SIZE and shrink it. Under load that fragments the heap.
+                size = self._socket.recv_into(self._read_buffer[: max_bytes or READ_SIZE])
+                return bytes(self._read_buffer[:size])
             except BlockingIOError:
                 continue
 
@@ -121,6 +125,7 @@ class Listener:
         self._connections: set[Connection] = set()
         self._changed = trio.lowlevel.ParkingLot()  # woken when a connection comes or goes
         self._client_is_waiting = False
+        self._read_buffer = memoryview(bytearray(READ_SIZE))  # shared: none holds it over an await
 
     async def accept(self, listening: socket.socket, nursery: trio.Nursery) -> None:
         """Accept until cancelled, or ``listening`` is closed. Connections run in ``nursery``."""
@@ -164,7 +169,9 @@ class Listener:
         """Usually ends by raising ``BlockingIOError``, when the backlog is empty."""
         while not self._is_full():
             sock = listening.accept()[0]
-            connection = Connection(sock, self._limits, self._tls, self._others_are_waiting)
+            connection = Connection(
+                sock, self._limits, self._tls, self._others_are_waiting, self._read_buffer
+            )
             self._connections.add(connection)
             nursery.start_soon(self._serve_one, connection, name="webhook connection")
             self._changed.unpark_all()
