@@ -13,7 +13,7 @@ from tests.cli.command import command
 from tests.queues import eventually, result_of
 from trio_ambient.testing import ScriptedModel
 
-from .scene import open_agent, open_booking, text_of
+from .scene import open_agent, open_booking, refund, text_of, until
 
 
 @dataclass
@@ -128,3 +128,18 @@ async def test_a_program_that_keeps_making_a_bad_edit_is_not_asked_for_ever():
         await result_of(handle := await ambient.submit("Remind me."))
         assert (len(await ambient.approvals(run_id=handle.id)), ran) == (4, [])
     assert "should be in the future" in repr(agent.model.requests[-1].contents[-1])
+
+
+async def test_the_conversation_says_which_of_several_calls_was_decided_and_by_whom():
+    calls = [ta.FunctionCall("refund", {"order": order, "amount": 900}) for order in "AB"]
+    tool = ta.FunctionTool(refund, needs_approval=True)
+    agent = ta.LlmAgent("desk", ScriptedModel(calls, "Done."), tools=[tool])
+    async with open_agent(agent) as (ambient, client):
+        await until(handle := await ambient.submit("Refund both."), "suspended")
+        asked = {each.args["order"]: each for each in await ambient.approvals()}
+        await asked["A"].approve(args={"order": "A", "amount": 450}, by="ana")
+        await asked["B"].reject(by="bo")
+        await result_of(handle)
+        page = text_of(await client.get(f"/runs/{handle.id}"))
+    assert 'Edited and approved by ana: refund { "order": "A", "amount": 450 }' in page
+    assert 'Rejected by bo: refund { "order": "B", "amount": 900.0 }' in page
