@@ -1,6 +1,7 @@
 """What survives a restart, and what holds between two workers on one store."""
 
 import sqlite3
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
@@ -297,16 +298,18 @@ async def test_a_worker_needs_no_source(location):
     assert intake.statistics().accepted == 0
 
 
-async def test_a_handler_that_exits_the_process_becomes_a_dead_letter(worker, location):
+async def test_sys_exit_in_a_handler_fails_only_that_attempt(worker):
     async def exits(trigger, agent):
-        raise SystemExit(2)
+        if trigger.payload == "a":
+            sys.exit(2)
 
-    with pytest.RaisesGroup(SystemExit, flatten_subgroups=True):
-        async with worker(exits) as ambient:
-            await ambient.send("a")
-            await trio.sleep_forever()
-    async with open_store(location) as store:
-        assert [run.status for run in await store.runs()] == ["dead"]
+    async with worker(exits) as ambient:
+        await ambient.send("a")
+        await until_totals(ambient.queue, dead=1)
+        await ambient.send("b")
+        await until_totals(ambient.queue, dead=1, completed=1)
+        [dead] = await ambient.store.runs(status="dead")
+        assert [failure.error for failure in dead.failures] == ["SystemExit: 2"]
 
 
 async def test_a_handler_that_is_stuck_each_time_becomes_a_dead_letter(worker, monkeypatch):
