@@ -14,6 +14,7 @@ NAMES = [
     "turns",
     "durable",
     "wakeup",
+    "client",
     "sqlite",
     "postgres",
     "tenants",

@@ -71,6 +71,15 @@ def insert_statement(
     )
 
 
+class Statements(Protocol):
+    """What an application's own transaction can do too. Its SQL is that of a ``Transaction``."""
+
+    @property
+    def is_postgres(self) -> bool: ...
+
+    def all(self, sql: str, *parameters: object) -> list[Row]: ...
+
+
 class Transaction(ABC):
     """Takes SQL that both databases understand, with ``?`` for each parameter.
 

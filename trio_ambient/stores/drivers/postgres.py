@@ -111,7 +111,7 @@ _NOTIFY = f"SELECT pg_notify('{CHANNEL}', $1)"
 _COLUMN_TYPES = """
 SELECT attname::text, format_type(atttypid, NULL) FROM pg_attribute WHERE attrelid = $1::regclass
 """
-_DIALECT = Dialect(
+DIALECT = Dialect(
     {
         "in_list": "= ANY(?)",
         "for_update": "FOR UPDATE",
@@ -341,7 +341,7 @@ class PostgresDriver:
 
 def _spell(sql: str, parameter: Callable[[int], str]) -> str:
     """``parameter(n)`` takes the place of each ``?``, counted from 0."""
-    first, *rest = _DIALECT.spell(sql).split("?")
+    first, *rest = DIALECT.spell(sql).split("?")
     return first + "".join(parameter(index) + text for index, text in enumerate(rest))
 
 
@@ -434,7 +434,7 @@ class PostgresTransaction(Transaction):
         return lambda used: [number for (number,) in answer()[:used]]
 
     def script(self, statements: str) -> None:
-        for statement in _DIALECT.spell(statements).split(";\n"):
+        for statement in DIALECT.spell(statements).split(";\n"):
             self._pipeline.send(Statement(statement, prepare=False))
         self._pipeline.exchange(self._patience)
 

@@ -47,7 +47,7 @@ _DIALECT = Dialect(
     },
     indexed_by="INDEXED BY {index}",
 )
-_spell = lru_cache(maxsize=256)(_DIALECT.spell)
+spell = lru_cache(maxsize=256)(_DIALECT.spell)
 
 
 @lru_cache(maxsize=256)
@@ -68,11 +68,11 @@ class SqliteTransaction(Transaction):
 
     def ask(self, sql: str, *parameters: object) -> Answer:
         values = [json.dumps(each) if type(each) is list else each for each in parameters]
-        return self._connection.execute(_spell(sql), values).fetchall().copy
+        return self._connection.execute(spell(sql), values).fetchall().copy
 
     def ask_each(self, sql: str, rows: Sequence[Sequence[object]]) -> Answer:
         execute = self._connection.cursor().execute
-        return [found for row in rows for found in execute(_spell(sql), row)].copy
+        return [found for row in rows for found in execute(spell(sql), row)].copy
 
     def insert(
         self,

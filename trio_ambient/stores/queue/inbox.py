@@ -8,7 +8,7 @@ them. So does any process that looks at runs, so nobody sees the difference.
 import json
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from ...events import TriggerEvent
@@ -17,7 +17,7 @@ from ...queue.interface import NOW, Due
 from ...queue.records import as_date
 from ...queue.states import DELAYED, INCOMING, SUBMITTED, RunState
 from ..database import PATIENCE_SECONDS, Database
-from ..drivers.driver import CHANNEL, Row, Transaction
+from ..drivers.driver import CHANNEL, Statements, Transaction
 from ..text import name, readable
 from . import operations
 from .changes import Operation, QueueProcedure
@@ -30,87 +30,89 @@ _ALREADY_ACCEPTED = PendingLimits(math.inf, math.inf)  # a client checks for roo
 
 _WAITING = "FROM ambient_inbox $indexed_by_ambient_inbox_queue WHERE queue = ?"
 _OLDEST = f"SELECT seq, bytes {_WAITING} ORDER BY seq + 0 LIMIT {_ROWS_AT_ONCE}"
-_BOUNDS = "SELECT max_pending, max_pending_bytes FROM ambient_queue_settings WHERE name = ?"
 _NEXT_QUEUE = "SELECT queue FROM ambient_inbox WHERE queue > ? ORDER BY queue, seq + 0 LIMIT 1"
 _ROWS = "SELECT seq, run_id, not_before, bytes, details, body FROM ambient_inbox WHERE seq $in_list"
-
+_LOAD = f"""
+SELECT (SELECT totals FROM ambient_queues WHERE name = ?),
+    (SELECT max_pending FROM ambient_queue_settings WHERE name = ?),
+    (SELECT max_pending_bytes FROM ambient_queue_settings WHERE name = ?),
+    count(*), coalesce(sum(bytes), 0)
+{_WAITING} AND (not_before IS NOT NULL) = ?
+"""
 # An earlier run with the same id, in the queue or still in the inbox. With tenants, only a worker
 # can tell whether that is a duplicate.
-_EARLIER_RUN = """coalesce(
-    CASE WHEN NOT EXISTS (SELECT 1 FROM ambient_queue_settings WHERE name = ? AND has_tenants)
-    THEN coalesce(
-        (SELECT (SELECT id FROM ambient_runs WHERE number = run) FROM ambient_run_triggers
-            WHERE id = ? AND source = ? AND queue = ? AND remembered LIMIT 1),
-        (SELECT run_id FROM ambient_inbox WHERE given_id = ? AND queue || '' = ? LIMIT 1)
-    ) END, ?)"""
-
-Execute = Callable[..., list[Row]]
-"""Runs a statement with its ``?`` parameters, in the store's transaction or an application's."""
+_EARLIER_RUN = """
+CASE WHEN NOT EXISTS (SELECT 1 FROM ambient_queue_settings WHERE name = ? AND has_tenants)
+THEN coalesce(
+    (SELECT (SELECT id FROM ambient_runs WHERE number = run) FROM ambient_run_triggers
+        WHERE id = ? AND source = ? AND queue = ? AND remembered LIMIT 1),
+    (SELECT run_id FROM ambient_inbox
+        WHERE given_id = ? AND queue || '' = ? AND run_id IS NOT NULL LIMIT 1)
+) END"""
 
 
-def add(
-    execute: Execute,
-    is_postgres: bool,
-    queue: QueueName,
-    run: RunState,
-    body: str,
-    due: Due,
-    *,
-    has_id: bool,
+def add_run(
+    tx: Statements, queue: QueueName, run: RunState, body: str, due: Due, *, has_id: bool
 ) -> str:
     """Gives the id of the run that has the trigger.
 
     It is one statement, since SQLite refuses at once to let a transaction write if another has
     committed since its first read.
     """
-    given_id = name(str(run.triggers[0].id)) if has_id else None
-    details = {"id": str(run.triggers[0].id), "priority": run.head_start}
-    earlier = (queue.stored, given_id, SUBMITTED, queue.stored, given_id, queue.stored)
-    due_at = f"coalesce(?, ? + {_clock(is_postgres)})"
-    statement = f"""
-    INSERT INTO ambient_inbox (run_id, queue, given_id, body, bytes, details, not_before)
-    VALUES ({_EARLIER_RUN if has_id else "?"}, ?, ?, ?, ?, ?, {due_at})
-    RETURNING run_id{_notify(is_postgres)}
-    """
-    [(run_id, *_)] = execute(
-        statement,
-        *(earlier if has_id else ()),
-        *(run.id, queue.stored, given_id, body, run.bytes, json.dumps(details)),
+    trigger_id = str(run.triggers[0].id)
+    details = json.dumps({"id": trigger_id, "priority": run.head_start})
+    [(run_id, *_)] = tx.all(
+        _insert(tx.is_postgres, has_id),
+        *(_earlier_run_parameters(queue, trigger_id) if has_id else ()),
+        *(run.id, queue.stored, name(trigger_id) if has_id else None, body, run.bytes, details),
         *(due.at and due.at.timestamp(), due.delay),
-        *([queue.topic] if is_postgres else ()),
+        *([queue.topic] if tx.is_postgres else ()),
     )
     return str(run_id)
 
 
-def _clock(is_postgres: bool) -> str:
+def earlier_run(tx: Statements, queue: QueueName, trigger_id: str) -> str | None:
+    [(run_id,)] = tx.all(f"SELECT {_EARLIER_RUN}", *_earlier_run_parameters(queue, trigger_id))
+    return run_id and str(run_id)
+
+
+def _earlier_run_parameters(queue: QueueName, trigger_id: str) -> tuple[str, ...]:
+    given_id = name(trigger_id)
+    return queue.stored, given_id, SUBMITTED, queue.stored, given_id, queue.stored
+
+
+@cache
+def _insert(is_postgres: bool, may_repeat_a_run: bool) -> str:
+    run_id = f"coalesce({_EARLIER_RUN}, ?)" if may_repeat_a_run else "?"
     if is_postgres:
-        return "date_part('epoch', clock_timestamp())"
-    return "(julianday('now') - julianday('1970-01-01')) * 86400"
-
-
-def _notify(is_postgres: bool) -> str:
-    """Workers on SQLite notice every commit by themselves."""
-    return f", pg_notify('{CHANNEL}', ?) IS NULL" if is_postgres else ""
+        now = "date_part('epoch', clock_timestamp())"
+        notify = f", pg_notify('{CHANNEL}', ?) IS NULL"
+    else:  # workers notice every commit by themselves
+        now, notify = "(julianday('now') - julianday('1970-01-01')) * 86400", ""
+    return (
+        "INSERT INTO ambient_inbox (run_id, queue, given_id, body, bytes, details, not_before)"
+        f" VALUES ({run_id}, ?, ?, ?, ?, ?, coalesce(?, ? + {now})) RETURNING run_id{notify}"
+    )
 
 
 class Room(NamedTuple):
     runs: int
     bytes: int
+    is_empty: bool
+
+    def fits(self, size: int) -> bool:
+        return self.runs > 0 and (size <= self.bytes or self.is_empty)
 
 
-def room(tx: Transaction, queue: QueueName, is_delayed: bool) -> Room:
+def room(tx: Statements, queue: QueueName, is_delayed: bool) -> Room:
     """What is left under the workers' bounds. Delayed runs are counted apart, as in the queue."""
-    bounds = tx.ask(_BOUNDS, queue.stored)
-    waiting = tx.ask(f"SELECT count(*), coalesce(sum(bytes), 0) {_WAITING}", queue.stored)
-    totals = totals_of(tx.value("SELECT totals FROM ambient_queues WHERE name = ?", queue.stored))
-    [(runs, size)] = bounds() or [(MAX_BACKLOG, MAX_BACKLOG_BYTES)]
-    [(runs_here, size_here)] = waiting()
-    if is_delayed:
-        runs -= totals.counts[DELAYED] + totals.counts[INCOMING]
-        size -= totals.delayed_bytes
-    else:
-        runs, size = runs - totals.backlog, size - totals.bytes
-    return Room(runs - runs_here, size - int(size_here))
+    if not tx.is_postgres:  # take the write lock before this read, for the reason in `add_run`
+        tx.all("DELETE FROM ambient_inbox WHERE false")
+    [(stored, max_runs, max_bytes, runs, size)] = tx.all(_LOAD, *[queue.stored] * 4, is_delayed)
+    totals = totals_of(stored)
+    runs += totals.counts[DELAYED] + totals.counts[INCOMING] if is_delayed else totals.backlog
+    size = int(size) + (totals.delayed_bytes if is_delayed else totals.bytes)
+    return Room((max_runs or MAX_BACKLOG) - runs, (max_bytes or MAX_BACKLOG_BYTES) - size, not size)
 
 
 def has_rows(tx: Transaction, queue: QueueName) -> Callable[[], bool]:
