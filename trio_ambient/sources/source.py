@@ -33,7 +33,8 @@ class EventSource(ABC):
     """Whether the source can tell its sender to try again later, as a webhook does with 429.
 
     For a tenant that is at its limit, ``deliver`` then raises ``agent.ambient.tenant_full`` instead
-    of waiting.
+    of waiting. It raises ``agent.ambient.queue_full`` if the triggers that wait for room would
+    pass ``max_pending_bytes``.
     """
 
     @abstractmethod

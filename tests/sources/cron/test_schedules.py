@@ -255,3 +255,15 @@ async def test_a_full_tenant_costs_another_no_tick(location_or_none):
                 await app.schedules.remove("none")  # makes the ticker look at the clock
                 await until(lambda: len(bench.ticks) == hour)  # noqa: B023
     assert bench.seen() == [("healthy", hour) for hour in range(1, 7)]
+
+
+async def test_a_queue_past_its_bytes_stops_no_schedule(location_or_none):
+    names = ["a", "b", "c", "d"]
+    async with bench_on(location_or_none) as bench:
+        app = bench.ambient(bench.store, max_pending_bytes=50_000)
+        for name in names:
+            await app.schedules.add(name, HOURLY, payload="x" * 30_000, missed_tick_policy="all")
+        async with serving(app):
+            for minute in range(10):  # a refused tick is offered again when the clock has moved
+                await bench.advance_to(1, app, minute)
+    assert bench.seen() == [(name, 1) for name in names]

@@ -12,7 +12,7 @@ import attrs
 import trio
 
 from ..._nursery import open_plain_nursery
-from ...errors import AmbientError, TenantFull
+from ...errors import AmbientError
 from ..delivery import Deliver
 from ..source import EventSource
 from .alarm import CLOCK_SLIP_SECONDS
@@ -26,7 +26,8 @@ MAX_CATCH_UP = 64
 _AT_ONCE = 256
 _LONGEST_SLEEP = 10.0  # Trio's clock stops while the host is suspended, and the wall clock does not
 _UNREADABLE_RETRY_SECONDS = 60
-_FULL_TENANT_RETRY_SECONDS = 2  # nothing tells a sender that was refused when there is room again
+_NO_ROOM = ("agent.ambient.tenant_full", "agent.ambient.queue_full")
+_NO_ROOM_RETRY_SECONDS = 2  # nothing tells a sender that was refused when there is room again
 
 
 class Ticker(EventSource):
@@ -102,8 +103,11 @@ class Ticker(EventSource):
                     moved = attrs.evolve(schedule, cursor=tick.cursor)
                     await deliver(trigger, commit=partial(self._table.advance, [moved]))
                     schedule = moved
-            except TenantFull:  # the tick stays due, and its policy applies if it becomes late
-                after = attrs.evolve(schedule, next_tick=int(now) + _FULL_TENANT_RETRY_SECONDS)
+            except AmbientError as error:
+                if error.code not in _NO_ROOM:
+                    raise
+                # The tick stays due, and its policy applies if it becomes late.
+                after = attrs.evolve(schedule, next_tick=int(now) + _NO_ROOM_RETRY_SECONDS)
             advanced.append(after)
 
         async with open_plain_nursery() as nursery:  # at once, so that they share a commit
