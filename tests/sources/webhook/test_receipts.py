@@ -104,6 +104,33 @@ async def test_a_sender_reads_awaits_and_cancels_its_runs(server, location_or_no
         assert cancelled["error"] == "the run was cancelled"
 
 
+class OutOfStock(FailRun):
+    pass
+
+
+class NoFailRun(Exception):
+    pass
+
+
+async def test_a_sender_is_told_all_that_a_fail_run_said_and_nothing_else(location_or_none):
+    noted = FailRun("no: never")
+    noted.add_note("a secret")
+    told = {
+        FailRun("two problems:\n- no name\n- no address"): "two problems:\n- no name\n- no address",
+        OutOfStock("none left"): "none left",
+        noted: "no: never",
+        NoFailRun("a secret"): "the run failed",
+        RuntimeError(f"a secret: {noted}"): "the run failed",
+    }
+
+    async def fail(trigger):
+        raise list(told)[trigger.payload] from ValueError("a secret")
+
+    async with serving(hook_on(server := WebhookServer(0)), fail, store=location_or_none):
+        for number, expected in enumerate(told.values()):
+            assert (await start(server, number, prefer="wait=20"))["error"] == expected
+
+
 async def test_others_runs_look_like_unknown_ones(server, location_or_none):
     hooks = [hook_on(server, id_header="x-id"), hook_on(server, "/other")]
     async with serving(hooks, store=location_or_none) as ambient:

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import trio
 
-from ...errors import AmbientError
+from ...errors import AmbientError, FailRun
 from ...queue.records import RunRecord, result_of
 from ...queue.states import FINAL
 from ...run.handle import RunHandle
@@ -25,7 +25,6 @@ MAX_ERROR_LENGTH = 1000
 
 Receipt = dict[str, Any]
 
-_FAIL_RUN = re.compile(r"[\w.]*FailRun: (.*?)(?: \[run\.failed\])?$", re.MULTILINE)
 _RUN_ID = re.compile(r"[\w-]{1,100}", re.ASCII)
 
 
@@ -191,8 +190,17 @@ def _why_no_result(record: RunRecord, code: str) -> str:
         return "the run completed, but its result was not kept"
     if code in ("run.cancelled", "run.skipped"):
         return f"the run was {record.status}"
-    said = _FAIL_RUN.match(record.failures[-1].error) if record.failures else None
-    return said[1] if said else "the run failed"
+    kind, _, said = (record.failures[-1].error if record.failures else "").partition(": ")
+    if kind not in _names_of(FailRun):
+        return "the run failed"
+    return said.partition(" [run.failed]")[0]  # notes may follow the code
+
+
+def _names_of(kind: type[FailRun]) -> Iterator[str]:
+    """Of a class and its subclasses, as a stored failure spells them."""
+    yield f"{kind.__module__}.{kind.__qualname__}".removeprefix("__main__.")
+    for subclass in kind.__subclasses__():
+        yield from _names_of(subclass)
 
 
 def no_such_run() -> Refusal:
