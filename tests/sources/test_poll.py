@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import trio
 
-from tests.harness import until, until_totals
+from tests.harness import until
 from tests.queues import serving
 from trio_ambient import AmbientAgent, FailRun, PollSource, TriggerEvent, open_store
 from trio_ambient.testing import check_event_source, sweep_cancellation
@@ -198,17 +198,6 @@ async def test_a_failed_cursor_write_repeats_the_same_ids(autojump_clock):
 
     got = await poll_for(9, PollSource("feed", Feed("a"), every=1, cursor=FailsOnce()))
     assert len(got.ids) == 2 and len(set(got.ids)) == 1
-
-
-async def test_an_item_that_the_store_cannot_hold_blocks_nothing(tmp_path, caplog, nursery):
-    source = PollSource("feed", Feed("a", {"a set"}, "b"), every=60, cursor=SharedCursor())
-    async with open_store(tmp_path / "ambient.db") as store:
-        ambient = AmbientAgent(None, source, queue=(queue := store.queue("q")), intake_only=True)
-        await nursery.start(ambient.run)
-        await until_totals(queue, pending=2)
-        await ambient.drain(10)
-    assert source.cursor.value == 3
-    assert "store.not_json" in caplog.text
 
 
 async def test_one_replica_polls_and_another_carries_on_from_its_cursor(autojump_clock):

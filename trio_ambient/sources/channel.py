@@ -9,7 +9,7 @@ import trio
 from ..errors import AmbientError
 from ..events import TriggerEvent
 from ..run.intake import Intake
-from .delivery import Deliver
+from .delivery import Deliver, deliver_or_skip
 from .source import EventSource
 
 logger = logging.getLogger("trio_ambient.triggers")
@@ -20,8 +20,8 @@ class ChannelSource(EventSource):
 
     A ``TriggerEvent`` passes as it is; anything else becomes the payload of one. The channel is
     left open. If a stop comes while an item waits for room, that one is logged and kept in
-    ``undelivered``, and goes first in the next run unless you set that to ``None``. An item
-    that a store cannot hold as JSON is logged and passed over.
+    ``undelivered``, and goes first in the next run unless you set that to ``None``. A store keeps
+    items as JSON, so a ``datetime`` arrives as text. What cannot be JSON is logged and passed over.
 
     Args:
         name: The ``source`` of the triggers that it makes.
@@ -85,17 +85,15 @@ class ChannelSource(EventSource):
         )
 
     async def _deliver_taken(self, deliver: Deliver) -> None:
-        count = 1
-        try:
-            if isinstance(deliver, Intake) and len(self._taken) > 1:
-                count = await deliver.deliver_some(self._taken)
-            else:
-                await deliver(self._taken[0])
-        except AmbientError as error:
-            if error.code != "store.not_json":
-                raise
-            logger.error("%r dropped an item: %s", self.name, error)
-        del self._taken[:count]
+        if isinstance(deliver, Intake) and len(self._taken) > 1:
+            try:
+                del self._taken[: await deliver.deliver_some(self._taken)]
+                return
+            except AmbientError as error:  # only ever about the first
+                if error.code != "store.not_json":
+                    raise
+        await deliver_or_skip(deliver, self._taken[0])
+        del self._taken[0]
 
     def _is_idle(self) -> bool:
         """Whether nothing that was sent is still on its way to the queue."""

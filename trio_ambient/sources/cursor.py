@@ -1,21 +1,16 @@
 """How far a source has read: where that is kept, and how it is recorded after delivery."""
 
 import json
-import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, NoReturn
 
 import trio
 
-from ..errors import AmbientError
 from ..events import TriggerEvent
-from ..run.handle import RunHandle
-from .delivery import Commit, Deliver
+from .delivery import Commit, Deliver, deliver_or_skip
 from .source import EventSource
 from .storage import Cursor, SourceStorage
-
-logger = logging.getLogger("trio_ambient.triggers")
 
 
 class MemoryCursor:
@@ -99,7 +94,7 @@ class Handover:
         """If cancelled, some triggers may be accepted and their progress not recorded."""
         async with self._under_way:
             for trigger in triggers:
-                await deliver_or_skip(deliver, trigger)
+                await deliver_or_skip(deliver, trigger, no_commit)
             await record()
 
     async def flush(self) -> None:
@@ -108,19 +103,9 @@ class Handover:
             pass
 
 
-async def deliver_or_skip(deliver: Deliver, trigger: TriggerEvent) -> RunHandle | None:
-    """A trigger that the queue can never take is logged, so that it holds up no other."""
-    try:
-        # The cursor is written after delivery, not in `commit`: the in-memory queue awaits that
-        # before acceptance. An empty `commit` still makes `subscribe` wait for its reader, and not
-        # fill a buffer.
-        return await deliver(trigger, commit=_nothing)
-    except AmbientError as error:
-        if error.code != "store.not_json":
-            raise
-        logger.error("%r skips trigger %r: %s", trigger.source, trigger.id, error)
-        return None
+async def no_commit() -> None:
+    """A ``commit`` for a source that records its progress only after delivery.
 
-
-async def _nothing() -> None:
-    pass
+    The in-memory queue would await a real one before acceptance. This one still makes ``subscribe``
+    wait for its reader, and not fill a buffer.
+    """

@@ -1,13 +1,20 @@
 """The call by which a source hands over a trigger."""
 
+import json
+import logging
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
+import attrs
 import trio
 
+from ..errors import AmbientError
 from ..events import TriggerEvent
 from ..run.handle import RunHandle
 from ..run.intake import Intake
+from ..values import NotAValue, to_json
+
+logger = logging.getLogger("trio_ambient.triggers")
 
 Commit = Callable[[], Awaitable[object]]
 
@@ -28,6 +35,29 @@ class Deliver(Protocol):
         ``commit`` is where the source records its progress. In memory it is awaited just before
         acceptance (at most once), and with a store just after (at least once).
         """
+
+
+async def deliver_or_skip(
+    deliver: Deliver, trigger: TriggerEvent, commit: Commit | None = None
+) -> RunHandle | None:
+    """For a source that has no sender to refuse.
+
+    A store gets a value such as a ``datetime`` as JSON. A trigger that it can never take is logged,
+    so that it holds up no other.
+    """
+    try:
+        return await deliver(trigger, commit=commit)
+    except AmbientError as error:
+        if error.code != "store.not_json":
+            raise
+    try:
+        as_json = attrs.evolve(trigger, payload=json.loads(to_json(trigger.payload)))
+        return await deliver(as_json, commit=commit)
+    except (NotAValue, AmbientError) as error:
+        if isinstance(error, AmbientError) and error.code != "store.not_json":
+            raise
+        logger.error("%r skips trigger %r: %s", trigger.source, trigger.id, error)
+        return None
 
 
 def with_enqueue_timeout(deliver: Deliver, seconds: float) -> Deliver:
