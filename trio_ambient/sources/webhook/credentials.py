@@ -1,7 +1,6 @@
 """Which headers of a request may hold a secret, and so must not reach a trigger or a store."""
 
 import re
-from collections.abc import Collection
 from functools import lru_cache
 from urllib.parse import unquote
 
@@ -21,27 +20,32 @@ _URL_WITH_PASSWORD = re.compile(r"://[^/:@\s]*+:[^/@\s]++@")
 _MAX_PAIRS = 20  # of a query, looked for one by one; the rest is looked for as a whole
 
 
-def without_credentials(headers: dict[str, str], secret_names: Collection[str]) -> dict[str, str]:
-    return {
-        name: value
-        for name, value in headers.items()
-        if name not in secret_names and not _names_a_credential(name)
-    }
+def without_credentials(headers: dict[str, str], secret_names: tuple[str, ...]) -> dict[str, str]:
+    kept = headers.copy()
+    for name in _credentials_among(tuple(headers), secret_names):
+        del kept[name]
+    return kept
 
 
 def without_echoed_secrets(headers: dict[str, str], verified_query: str) -> dict[str, str]:
     """``verified_query`` may hold the verifier's token under any name, and proxies copy URLs."""
+    if not _may_echo_one("".join(headers.values())):
+        return headers
     pairs = [_unescaped(pair) for pair in verified_query.split("&", _MAX_PAIRS) if "=" in pair]
     return {name: value for name, value in headers.items() if not _echoes_one(value, pairs)}
 
 
-@lru_cache(maxsize=256)
-def _names_a_credential(name: str) -> bool:
-    return _CREDENTIAL_NAME.search(name) is not None
+@lru_cache(maxsize=32)  # a sender's values change, but its names seldom do
+def _credentials_among(names: tuple[str, ...], secret_names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if name in secret_names or _CREDENTIAL_NAME.search(name)]
+
+
+def _may_echo_one(text: str) -> bool:
+    return "=" in text or "%" in text or "@" in text
 
 
 def _echoes_one(value: str, secret_pairs: list[str]) -> bool:
-    if "=" not in value and "%" not in value and "@" not in value:  # most headers
+    if not _may_echo_one(value):
         return False
     text = _unescaped(value)
     parameters = _PARAMETER.findall(text.lower())

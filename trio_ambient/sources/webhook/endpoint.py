@@ -6,7 +6,7 @@ verify the sender, decode the body, and deliver. Any of them may raise a ``Refus
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 import trio
@@ -66,17 +66,18 @@ class Endpoint:
     id_header: str | None
     envelope: Envelope | None
     receipts: bool
+    secret_headers: tuple[str, ...] = attrs.field(init=False)  # as the verifier names them
+    interpret: Callable[[WebhookRequest], object] | None = attrs.field(init=False, repr=False)
     deliver: Deliver | None = None  # set while the trigger runs
     runs: Runs | None = None  # likewise, if an ambient agent runs it
     refusals: dict[str, int] = attrs.field(factory=lambda: dict.fromkeys(REASONS, 0))
     # One thread at a time decodes large bodies. More would only compete with Trio's for the GIL.
     decoding: trio.CapacityLimiter = attrs.field(factory=lambda: trio.CapacityLimiter(1))
 
-    @property
-    def secret_headers(self) -> list[str]:
-        """The headers that the verifier names as secret, in lower case."""
+    def __attrs_post_init__(self) -> None:
         names = getattr(self.verifier, "secret_headers", None) or ()
-        return [name.lower() for name in ([names] if isinstance(names, str) else names)]
+        self.secret_headers = tuple(map(str.lower, [names] if isinstance(names, str) else names))
+        self.interpret = getattr(self.verifier, "interpret", None)
 
     def record(self, refusal: Refusal, headers: dict[str, str]) -> Reply:
         """Count a refusal, log it and give its reply."""
@@ -135,7 +136,7 @@ class Routes:
                 f"a running trigger already answers {endpoint.path!r}",
             )
         self.endpoints[endpoint.path] = endpoint
-        endpoint.deliver, endpoint.runs = deliver, runs
+        endpoint.deliver, endpoint.runs = with_enqueue_timeout(deliver, QUEUE_WAIT_SECONDS), runs
 
     def close(self, endpoint: Endpoint) -> None:
         endpoint.deliver = endpoint.runs = None
@@ -183,31 +184,31 @@ async def answer(routes: Routes, exchange: Exchange) -> None:
     if endpoint is None:
         await exchange.send(_reply_to_other_path(routes, exchange))
         return
-    headers, allowance = exchange.headers or {}, _BodyAllowance(routes, endpoint)
+    headers, allowance = exchange.headers or {}, None
     try:
         (_check_head if run_id is None else _check_head_for_run)(endpoint, exchange)
-        body = await _read_body(endpoint, exchange, headers, allowance)
+        if (body := exchange.take_body(min(endpoint.max_body_bytes, SMALL_BODY_BYTES))) is None:
+            allowance = _BodyAllowance(routes, endpoint)
+            body = await _read_body(endpoint, exchange, headers, allowance)
         routes.unsent_replies += 1  # from here on, an orderly stop waits for the reply
         try:
-            await exchange.send(await _reply(routes, endpoint, exchange, body, run_id))
+            try:
+                if run_id is not None:
+                    reply = await _handle_run(routes, endpoint, exchange, body, run_id)
+                elif exchange.method == "POST":
+                    reply = await _handle_post(routes, endpoint, exchange, headers, body)
+                else:
+                    reply = await _handle_other_method(endpoint, exchange, headers, body)
+            except Exception as error:
+                reply = endpoint.record(_as_refusal(error), headers)
+            await exchange.send(reply)
         finally:
             routes.reply_sent()
     except Refusal as refusal:
         await exchange.send(endpoint.record(refusal, headers))
     finally:
-        allowance.release()
-
-
-async def _reply(
-    routes: Routes, endpoint: Endpoint, exchange: Exchange, body: bytes, run_id: str | None
-) -> Reply:
-    headers = exchange.headers or {}
-    try:
-        if run_id is None:
-            return await _handle(routes, endpoint, exchange, headers, body)
-        return await _handle_run(routes, endpoint, exchange, body, run_id)
-    except Exception as error:
-        return endpoint.record(_as_refusal(error), headers)
+        if allowance is not None:
+            allowance.release()
 
 
 def refuse_without_path(routes: Routes, refusal: Refusal) -> Reply:
@@ -258,37 +259,70 @@ async def _read_body(
         raise Refusal("body_timeout") from None
 
 
-async def _handle(
+async def _handle_post(
     routes: Routes, endpoint: Endpoint, exchange: Exchange, headers: dict[str, str], body: bytes
 ) -> Reply:
-    if exchange.method == "HEAD":
-        if endpoint.deliver is None:
-            raise Refusal("not_running")
-        return OK
+    """This is one coroutine, and decodes a small body without another, since each has its cost."""
     request = principal = None
-    if endpoint.verifier is not None:
-        request = WebhookRequest(headers, body, query=exchange.query, method=exchange.method)
-        if (reply := await answer_handshake(endpoint.verifier, request)) is not None:
+    if (verifier := endpoint.verifier) is not None:
+        request = WebhookRequest(headers, body, query=exchange.query)
+        if (reply := await answer_handshake(verifier, request)) is not None:
             return reply
-    if exchange.method != "POST":
-        envelope = endpoint.envelope
-        if envelope is None or (reply := envelope.handshake(exchange.method, headers)) is None:
-            raise Refusal("method_not_allowed")
-        return reply
-    if endpoint.verifier is not None and request is not None:
-        principal = await verify(endpoint.verifier, request)
-    triggers = await _make_triggers(endpoint, request, principal, headers, body)
-    if isinstance(triggers, Reply):
-        return triggers
-    runs = endpoint.runs  # read before the await: it is cleared if the trigger stops meanwhile
-    handles = await _deliver(endpoint, triggers)
+        principal = await verify(verifier, request)
+    header_id = headers.get(endpoint.id_header) if endpoint.id_header else None
+    if header_id and len(header_id) > MAX_ID_LENGTH:
+        raise Refusal("bad_content", f"{endpoint.id_header} is over {MAX_ID_LENGTH} characters")
+    # Before decoding, since an envelope copies some headers to the payload.
+    safe = without_credentials(headers, endpoint.secret_headers)
+    if len(body) <= INLINE_BYTES and "content-encoding" not in safe:
+        deliveries = _decode(endpoint, request, safe, body)
+    else:
+        deliveries = await _decode_large(endpoint, request, safe, body)
+    if isinstance(deliveries, Reply):
+        return deliveries
+    safe = _headers_for_triggers(endpoint, request, safe)
+    triggers = [
+        TriggerEvent(endpoint.source, each.payload, principal, headers=safe, id=str(id))
+        if (id := header_id or each.id)
+        else TriggerEvent(endpoint.source, each.payload, principal, headers=safe)
+        for each in deliveries
+    ]
+    # Read before the await, since both are cleared if the trigger stops meanwhile.
+    deliver, runs = endpoint.deliver, endpoint.runs
+    if deliver is None:
+        raise Refusal("not_running")
+    try:
+        if len(triggers) == 1:
+            handles = [await deliver(triggers[0])]
+        else:
+            handles = await _deliver_batch(deliver, triggers)
+    except trio.TooSlowError:
+        raise Refusal("queue_full", detail="the queue did not take a trigger in time") from None
     if not endpoint.receipts:
         return OK
-    del triggers  # a parsed body can be tens of megabytes, and the reply may be held
+    del deliveries, triggers  # a parsed body can be tens of megabytes, and the reply may be held
     receipts = Receipts(runs, endpoint.source, principal, routes.waits)
     if endpoint.envelope is not None and endpoint.envelope.is_batch(headers):
         return await receipts.for_deliveries(handles)
     return await receipts.for_delivery(handles[0], preferred_wait(headers))
+
+
+async def _handle_other_method(
+    endpoint: Endpoint, exchange: Exchange, headers: dict[str, str], body: bytes
+) -> Reply:
+    """HEAD, which asks whether the trigger is running, or a handshake."""
+    if exchange.method == "HEAD":
+        if endpoint.deliver is None:
+            raise Refusal("not_running")
+        return OK
+    if endpoint.verifier is not None:
+        request = WebhookRequest(headers, body, query=exchange.query, method=exchange.method)
+        if (reply := await answer_handshake(endpoint.verifier, request)) is not None:
+            return reply
+    envelope = endpoint.envelope
+    if envelope is None or (reply := envelope.handshake(exchange.method, headers)) is None:
+        raise Refusal("method_not_allowed")
+    return reply
 
 
 async def _handle_run(
@@ -312,43 +346,19 @@ async def _handle_run(
         raise
 
 
-async def _make_triggers(
-    endpoint: Endpoint,
-    request: WebhookRequest | None,
-    principal: str | None,
-    headers: dict[str, str],
-    body: bytes,
-) -> list[TriggerEvent] | Reply:
-    header_id = headers.get(endpoint.id_header) if endpoint.id_header else None
-    if header_id and len(header_id) > MAX_ID_LENGTH:
-        raise Refusal("bad_content", f"{endpoint.id_header} is over {MAX_ID_LENGTH} characters")
-    secret = [] if request is None else endpoint.secret_headers
-    headers = without_credentials(headers, secret)  # first: an envelope copies some to the payload
-    deliveries = await read_deliveries(endpoint, request, headers, body)
-    if isinstance(deliveries, Reply):
-        return deliveries
-    headers = without_echoed_secrets(headers, "" if request is None else request.query)
-    if request is not None and not secret:  # then any header that the verifier read may be secret
+def _headers_for_triggers(
+    endpoint: Endpoint, request: WebhookRequest | None, headers: dict[str, str]
+) -> dict[str, str]:
+    if request is None:
+        return without_echoed_secrets(headers, "")
+    if not endpoint.secret_headers:  # then any header that the verifier read may be secret
         headers = {name: headers[name] for name in headers if name not in request._headers_read}
-    return [
-        TriggerEvent(endpoint.source, each.payload, principal, headers=headers, id=str(id))
-        if (id := header_id or each.id)
-        else TriggerEvent(endpoint.source, each.payload, principal, headers=headers)
-        for each in deliveries
-    ]
+    return without_echoed_secrets(headers, request.query)
 
 
-async def _deliver(endpoint: Endpoint, triggers: list[TriggerEvent]) -> list[RunHandle | None]:
-    if (deliver := endpoint.deliver) is None:
-        raise Refusal("not_running")
-    try:
-        deliver = with_enqueue_timeout(deliver, QUEUE_WAIT_SECONDS)
-        if len(triggers) == 1:
-            return [await deliver(triggers[0])]
-        with trio.fail_after(BATCH_SECONDS):
-            return [await deliver(trigger) for trigger in triggers]
-    except trio.TooSlowError:
-        raise Refusal("queue_full", detail="the queue did not take a trigger in time") from None
+async def _deliver_batch(deliver: Deliver, triggers: list[TriggerEvent]) -> list[RunHandle | None]:
+    with trio.fail_after(BATCH_SECONDS):
+        return [await deliver(trigger) for trigger in triggers]
 
 
 def _as_refusal(error: Exception) -> Refusal:
@@ -369,24 +379,33 @@ def _as_refusal(error: Exception) -> Refusal:
     return refusal
 
 
-async def read_deliveries(
-    endpoint: Endpoint, request: WebhookRequest | None, headers: dict[str, str], body: bytes
+def _decode(
+    endpoint: Endpoint, request: WebhookRequest | None, headers: dict[str, str], content: bytes
 ) -> Sequence[Delivery] | Reply:
-    """Raises ``Refusal`` for a bad body. Cancellation waits for a decoding step that has begun."""
+    """Raises ``Refusal`` for bad content."""
     try:
-        content = await _inflate(endpoint, headers, body) if "content-encoding" in headers else body
-        if request is not None and (interpret := getattr(endpoint.verifier, "interpret", None)):
+        if request is not None and endpoint.interpret is not None:
             request.content = content
-            return _check_interpretation(interpret(request))  # users' code stays on Trio's thread
-        if len(content) <= INLINE_BYTES:
-            return _parse(endpoint, headers, content)
-        return await trio.to_thread.run_sync(
-            _parse, endpoint, headers, content, limiter=endpoint.decoding
-        )
+            return _check_interpretation(endpoint.interpret(request))
+        if endpoint.envelope is not None:
+            return endpoint.envelope.unwrap(headers, content)
+        return (Delivery(_parse(endpoint, headers, content)),)
     except UnknownCharset as error:
         raise Refusal("unsupported_encoding", str(error)) from None
     except ValueError as error:
         raise Refusal("bad_content", str(error)) from None
+
+
+async def _decode_large(
+    endpoint: Endpoint, request: WebhookRequest | None, headers: dict[str, str], body: bytes
+) -> Sequence[Delivery] | Reply:
+    """For a body that is large or compressed. Cancellation waits for a step that has begun."""
+    content = await _inflate(endpoint, headers, body) if "content-encoding" in headers else body
+    if len(content) <= INLINE_BYTES or endpoint.interpret:  # users' code stays on Trio's thread
+        return _decode(endpoint, request, headers, content)
+    return await trio.to_thread.run_sync(
+        _decode, endpoint, request, headers, content, limiter=endpoint.decoding
+    )
 
 
 async def _inflate(endpoint: Endpoint, headers: dict[str, str], body: bytes) -> bytes:
@@ -395,10 +414,13 @@ async def _inflate(endpoint: Endpoint, headers: dict[str, str], body: bytes) -> 
         return body
     if encoding not in ("gzip", "x-gzip"):
         raise Refusal("unsupported_encoding", "the only supported Content-Encoding is gzip")
-    if (limit := endpoint.max_body_bytes) <= INLINE_BYTES:
-        content = gunzip(body, limit)
-    else:
-        content = await trio.to_thread.run_sync(gunzip, body, limit, limiter=endpoint.decoding)
+    try:
+        if (limit := endpoint.max_body_bytes) <= INLINE_BYTES:
+            content = gunzip(body, limit)
+        else:
+            content = await trio.to_thread.run_sync(gunzip, body, limit, limiter=endpoint.decoding)
+    except ValueError as error:
+        raise Refusal("bad_content", str(error)) from None
     if content is None:
         raise endpoint.too_large("the body passed the limit as it was inflated")
     return content
@@ -412,17 +434,15 @@ def _check_interpretation(result: object) -> Sequence[Delivery] | Reply:
     raise TypeError(f"interpret must return a Delivery or Reply, not {type(result).__name__}")
 
 
-def _parse(endpoint: Endpoint, headers: dict[str, str], content: bytes) -> Sequence[Delivery]:
-    if endpoint.envelope is not None:
-        return endpoint.envelope.unwrap(headers, content)
+def _parse(endpoint: Endpoint, headers: dict[str, str], content: bytes) -> object:
     content_type = parse_content_type(headers.get("content-type"))
     if endpoint.accept_forms and is_form(content, content_type):
-        return (Delivery(parse_form(content, content_type)),)
+        return parse_form(content, content_type)
     try:
-        return (Delivery(parse_json(content, content_type)),)
+        return parse_json(content, content_type)
     except ValueError:
         if endpoint.accept_non_json:
-            return (Delivery(content_type.decode(content, errors="replace")),)
+            return content_type.decode(content, errors="replace")
         if is_form(content, content_type):
             raise ValueError("the body is a form; that needs accept_forms=True") from None
         raise

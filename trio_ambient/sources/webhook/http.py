@@ -105,6 +105,9 @@ class Exchange(Protocol):
     query: str
     headers: dict[str, str] | None  # None if they are over the limit
 
+    def take_body(self, max_bytes: int) -> bytes | None:
+        """The body, if it came whole with the head and is no larger. Otherwise read it."""
+
     async def read_body(self, check_size: Callable[[int], None]) -> bytes:
         """``check_size`` is given the size so far as the body arrives, and may refuse it.
 
@@ -179,7 +182,9 @@ def expects_continue(version: str, headers: dict[str, str] | None) -> bool:
 
 
 def keeps_alive(version: str, headers: dict[str, str] | None) -> bool:
-    options = (headers or {}).get("connection", "").lower().split(",")
+    if headers is None or "connection" not in headers:
+        return version == "1.1"
+    options = headers["connection"].lower().split(",")
     return version == "1.1" and "close" not in map(str.strip, options)
 
 
@@ -204,6 +209,9 @@ class AsgiExchange:
         self._send = send
         self._limits = limits
         self._body_unread = declares_body(self.headers)
+
+    def take_body(self, max_bytes: int) -> None:
+        return None
 
     async def read_body(self, check_size: Callable[[int], None]) -> bytes:
         body = bytearray()

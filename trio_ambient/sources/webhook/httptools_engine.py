@@ -63,6 +63,13 @@ class _Request:
         self._body_was_read = False
         self._reader = reader
 
+    def take_body(self, max_bytes: int) -> bytes | None:
+        if not self.complete or len(self.body) > max_bytes:
+            return None
+        self._body_was_read, body = True, bytes(self.body)
+        self.body.clear()  # an idle connection keeps its last request
+        return body
+
     async def read_body(self, check_size: Callable[[int], None]) -> bytes:
         if not self.complete:
             with trio.fail_after(self._reader.connection.limits.body_timeout):
@@ -71,10 +78,8 @@ class _Request:
                 while not self.complete:
                     check_size(len(self.body))
                     await self._reader.read()
-        check_size(len(self.body))
-        self._body_was_read, body = True, bytes(self.body)
-        self.body.clear()  # an idle connection keeps its last request
-        return body
+        check_size(size := len(self.body))
+        return self.take_body(size) or b""
 
     async def send(self, reply: Reply) -> None:
         body_is_unread = not self._body_was_read and declares_body(self.headers)

@@ -50,7 +50,8 @@ class Connection(trio.abc.Stream):
         self.limits = limits
         self.scope = trio.CancelScope()
         self.others_are_waiting = others_are_waiting
-        self.idle_since = trio.current_time()  # infinite while a request is under way
+        self._now = trio.lowlevel.current_clock().current_time  # half the cost of Trio's function
+        self.idle_since = self._now()  # infinite while a request is under way
 
     def open_stream(self) -> trio.abc.Stream:
         self._socket.setblocking(False)
@@ -61,7 +62,7 @@ class Connection(trio.abc.Stream):
 
     def idle(self) -> None:
         """No request is under way: the listener cancels ``scope`` unless one starts in time."""
-        self.idle_since = trio.current_time()
+        self.idle_since = self._now()
 
     def busy(self) -> None:
         self.idle_since = math.inf

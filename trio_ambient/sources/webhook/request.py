@@ -161,7 +161,7 @@ async def answer_handshake(verifier: WebhookVerifier, request: WebhookRequest) -
 
 async def verify(verifier: WebhookVerifier, request: WebhookRequest) -> str:
     principal = verifier.verify(request)
-    if inspect.isawaitable(principal):
+    if not isinstance(principal, str) and inspect.isawaitable(principal):  # the second test is slow
         principal = await _in_time(principal)
     if not isinstance(principal, str) or not principal:
         raise WebhookRejected(f"the verifier gave no principal, but a {type(principal).__name__}")
