@@ -43,7 +43,7 @@ def record(tx: Transaction, queue: QueueName, settings: QueueSettings) -> None:
 class Program:
     """Keeps a queue that is named after its handler from another program's handler of that name.
 
-    The first to work on the queue has it, until that has been gone for a while and left no runs.
+    The first to use the queue has it, until that has been gone for a while and left no runs.
     """
 
     handler: str  # its module and its qualified name
@@ -53,20 +53,21 @@ class Program:
     def of(cls, handler: object) -> "Program":
         handler = getattr(handler, "func", handler)
         module = str(getattr(handler, "__module__", None))
-        if module in ("__main__", "__mp_main__"):
-            spec, file = (getattr(sys.modules[module], n, None) for n in ("__spec__", "__file__"))
-            module = spec.name if spec else Path(file or module).stem
+        if module.startswith("__"):  # a script, such as `__main__`: every program has that name
+            script = sys.modules.get(module)
+            spec, file = (getattr(script, each, None) for each in ("__spec__", "__file__"))
+            module = spec.name if spec and spec.name != module else Path(file or module).stem
         qualified = getattr(handler, "__qualname__", type(handler).__qualname__)
         return cls(f"{module}.{qualified.rpartition('<locals>.')[2]}")
 
     async def check(self, database: Database, queue: QueueName) -> None:
-        """Raises ``agent.ambient.queue_in_use`` if the queue is another program's."""
+        """``take``, once, for a program that submits runs."""
         if not self._is_allowed:
-            await database.read(partial(self._check, queue), math.inf)
+            await self.take(database, queue)
             self._is_allowed = True
 
     async def take(self, database: Database, queue: QueueName) -> None:
-        """``check``, and make the queue this program's."""
+        """Raises ``agent.ambient.queue_in_use`` if the queue is another program's."""
         if not await database.read(partial(self._check, queue), math.inf):
             await database.run(partial(self._take, queue), lock=queue.lock, patience=math.inf)
 
