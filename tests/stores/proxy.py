@@ -18,6 +18,7 @@ class Proxy:
         self.silence_on, self.silenced = None, trio.Event()
         self.cut_on = self.freeze_on = self._to_cut = None
         self.cuts, self.frozen = 0, trio.Event()
+        self.is_refusing = False
 
     async def start(self, nursery, url):
         [listener] = await nursery.start(partial(trio.serve_tcp, self._relay, 0, host="127.0.0.1"))
@@ -28,6 +29,8 @@ class Proxy:
         self._silent |= self._clients
 
     async def _relay(self, client):
+        if self.is_refusing:
+            return
         self._clients.add(client)
         async with await trio.open_tcp_stream("127.0.0.1", self._cluster.port) as server:
             async with trio.open_nursery() as both:

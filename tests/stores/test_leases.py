@@ -15,6 +15,8 @@ from tests.queues import result_of, serving
 from trio_ambient import AmbientAgent, Retry, RunHandle, Throttle, current_run, open_store
 from trio_ambient.queue.records import Search
 
+from .proxy import Proxy
+
 
 @asynccontextmanager
 async def worker(location, handler, lease=1, clock=None, **options):
@@ -84,6 +86,35 @@ async def test_an_outage_longer_than_the_lease_costs_no_attempt(cluster):
                 await trio.to_thread.run_sync(cluster.start)
         await result_of(handle)
         assert (attempts, (await handle.record()).failures) == ([1, 1], ())
+
+
+async def test_a_worker_that_starts_just_after_an_outage_spares_the_others_runs(cluster, nursery):
+    started, finish = [], trio.Event()
+
+    async def work(trigger):
+        started.append(trigger.payload)
+        await finish.wait()
+
+    async def note(trigger):
+        started.append(trigger.payload)
+
+    proxy, url = Proxy(cluster), cluster.new_database()
+    async with worker(await proxy.start(nursery, url), work, lease=2, retry=Retry(1)) as queue:
+        handle = await queue.submit("old")
+        await until(lambda: started)
+        proxy.is_refusing = True  # so that this worker is the last to get back
+        await trio.to_thread.run_sync(cluster.stop)
+        try:
+            finish.set()
+            await trio.sleep(2.2)  # until the lease has run out
+        finally:
+            with trio.move_on_after(60, shield=True):  # other tests need the cluster
+                await trio.to_thread.run_sync(cluster.start)
+        async with worker(url, note, lease=10, retry=Retry(1)) as fresh:
+            await result_of(await fresh.submit("new"))
+            proxy.is_refusing = False
+            await result_of(handle)
+    assert started == ["old", "new"]
 
 
 KILLED_WORKER = """

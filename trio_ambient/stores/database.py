@@ -35,6 +35,7 @@ CLOSE_SECONDS = 0.5
 _MAX_BATCH = 256
 _MAX_BATCH_BYTES = 8 * 2**20
 _LOG_EVERY_SECONDS = 10.0
+_REJOIN_SECONDS = 3.0  # during an outage, each process tries every second
 _LARGE_BYTES = 32 * 1024
 _NO_ROOM_RETRY_SECONDS = 1.0
 
@@ -183,6 +184,11 @@ class Database:
         self._polls: dict[Callable[[], DatabaseRequest | None], float] = {}
         self._in_doubt: tuple[InDoubt, Outcome] | None = None
         self._logged_at = -math.inf
+
+    @property
+    def has_just_started(self) -> bool:
+        """Whether other processes may still be connecting again. A user's clock is for tests."""
+        return self._clock is None and time.monotonic() < self.driver.started_at + _REJOIN_SECONDS
 
     @asynccontextmanager
     async def opened(self, create: bool) -> AsyncIterator[None]:

@@ -167,6 +167,7 @@ class Transaction(ABC):
 class Driver(Protocol):
     name: str  # for messages, so without any password
     broadcasts: bool  # whether other processes hear `Transaction.broadcasts`
+    started_at: float  # its server's, on the monotonic clock, as of `open`
 
     @property
     def files(self) -> Sequence[Path]:

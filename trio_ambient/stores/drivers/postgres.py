@@ -107,6 +107,7 @@ _REFUSALS = (
     psycopg.ProgrammingError,
     psycopg.errors.ProgramLimitExceeded,
 )
+_UPTIME = "SELECT abs(date_part('epoch', now() - pg_postmaster_start_time()))"
 _NOTIFY = f"SELECT pg_notify('{CHANNEL}', $1)"
 _COLUMN_TYPES = """
 SELECT attname::text, format_type(atttypid, NULL) FROM pg_attribute WHERE attrelid = $1::regclass
@@ -156,6 +157,7 @@ def _first_line(error: Exception) -> str:
 class PostgresDriver:
     broadcasts = True
     files = ()
+    started_at = -math.inf
 
     def __init__(self, url: str) -> None:
         self._options = _parse(url)
@@ -172,6 +174,7 @@ class PostgresDriver:
     def open(self, create: bool, hear: Callable[[str | None], None] | None) -> None:
         try:
             self._pipeline = self._connect(check=True)
+            self.started_at = time.monotonic() - self._pipeline.ask(_UPTIME, SETUP_SECONDS)[0]
             self._migrate(self._pipeline, create)
         except (psycopg.Error, OSError, Unavailable) as error:
             message = f"cannot open {self.name}: {_first_line(error)}"

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import sqlite3
 import sys
@@ -107,6 +108,7 @@ class SqliteTransaction(Transaction):
 
 class SqliteDriver:
     broadcasts = False
+    started_at = -math.inf
 
     def __init__(self, path: Path, *, may_share: bool = False) -> None:
         """With ``may_share``, a file that has an application's tables may become a store too."""

@@ -119,7 +119,8 @@ class Leases:
 
     def _take_back_lapsed(self, change: QueueChange) -> list[RunState]:
         """Nobody could renew during an outage, so afterwards the living get time to show it."""
-        if change.tx.began < self._database.away_at + self._terms.lease_seconds + 1:
+        was_away = change.tx.began < self._database.away_at + self._terms.lease_seconds + 1
+        if was_away or self._database.has_just_started:
             return []
         return operations.recover(change, self._terms)
 
