@@ -157,12 +157,16 @@ class Client:
 
     def _locate(self, run_id: str) -> records.Located:
         locate = partial(records.locate, runs=[run_id])
-        if (found := self._database.read(locate)[0]) is None:  # it may still be in the inbox
-            for queue in self._database.read(inbox.queues_with_rows):
-                while self._database.write(partial(inbox.take_some, queue=queue), [queue.lock]):
-                    pass
-            if (found := self._database.read(locate)[0]) is None:
+        queues: list[QueueName] | None = None
+        while (found := self._database.read(locate)[0]) is None:
+            if queues == []:
                 raise not_found(run_id)
+            # It may still be in the inbox. Queues take turns, so a long one delays no other.
+            queues = [
+                queue
+                for queue in queues or self._database.read(inbox.queues_with_rows)
+                if self._database.write(partial(inbox.take_some, queue=queue), [queue.lock])
+            ]
         return found
 
 

@@ -161,6 +161,16 @@ async def test_many_clients_keep_the_bounds_together(location):
                 each.submit("q", "too many")
 
 
+def test_finding_a_run_does_not_take_in_another_queue_s_whole_inbox(location, client):
+    with connect(location) as connection:
+        last = [client.submit("busy", n, connection=connection) for n in range(600)][-1]
+        connection.commit()
+        assert client.record(client.submit("quiet", 1)).queue == "quiet"
+        [(left,)] = connection.execute("SELECT count(*) FROM ambient_inbox")
+    assert left > 0
+    assert client.record(last).triggers[0].payload == 599
+
+
 def test_bad_arguments_are_refused_by_name(client):
     with pytest.raises(ValueError, match="queue's name"):
         client.submit("", 1)
