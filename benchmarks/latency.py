@@ -5,7 +5,7 @@ from functools import partial
 
 from . import servers
 from .load import serving
-from .measure import ROUNDS, SCALE, Ratio, in_turns
+from .measure import ROUNDS, SCALE, Figure, Ratio, in_turns
 
 SECONDS, TURNS = 2, 3 * ROUNDS
 PEER = "FastAPI, uvloop, queue"
@@ -24,3 +24,11 @@ def run():
     for field in ("p50", "p99"):
         work = f"request to handler at {rate:,.0f} a second, httptools: {field}"
         yield Ratio(work, got["ours"], PEER, got[PEER], 1, field=field, lower_is_better=True)
+    for name, result in got.items():  # a p99 is bad if the server stood still for 1% of a turn
+        turns = sorted(result["turns"], key=lambda turn: turn["p99"])
+        for label, turn in [("best", turns[0]), ("worst", turns[-1])]:
+            yield Figure(
+                f"{name}: the turn with the {label} p99",
+                f"{turn['p99']:.2f} ms; longest garbage collection {1000 * turn['longest_gc']:.1f} "
+                f"ms; kept off its core for {1000 * turn['kept_waiting']:.0f} ms",
+            )

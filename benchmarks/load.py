@@ -38,6 +38,7 @@ class Server:
         refused = re.search(r"Non-2xx or 3xx responses: (\d+)", printed)
         return after | {
             "rate": completed / (after["at"] - began),
+            "cpu": 1e6 * (after["cpu"] - before["cpu"]) / max(completed, 1),
             "replies": int(re.search(r"(\d+) requests in", printed)[1]),
             "refused": int(refused[1]) if refused else 0,
         }
@@ -46,9 +47,11 @@ class Server:
         """The server's report on `rate` requests a second, however fast it answers."""
         before = self.report()
         sent = apart(send_at_rate, self._port, rate, seconds, _CORES[-1])["sent"]
+        time.sleep(0.2)  # a reply means only that its trigger is queued
         after = self.report()
-        assert after["completed"] - before["completed"] == sent, "some requests never ran"
-        return after
+        ran = after["completed"] - before["completed"]
+        assert ran == sent, f"{sent} requests were sent, and {ran} ran"
+        return after | {"kept_waiting": after["kept_waiting"] - before["kept_waiting"]}
 
 
 @contextmanager

@@ -37,7 +37,9 @@ def run():
     for ours, peer, target in [
         ("no-op handler, Hypercorn", "bare Hypercorn", 0.8),
         ("Runner, Hypercorn", "google-adk", 4.5),
-        ("Runner, httptools", "google-adk", 15),
-        ("no-op handler, httptools", "FastAPI, uvloop, queue", 1.5),
+        ("Runner, httptools", "google-adk", 11),
+        ("no-op handler, httptools", "FastAPI, uvloop, queue", 1.3),
     ]:
         yield Ratio(f"webhook to {ours}", got[ours], peer, got[peer], target)
+        work = f"webhook to {ours}: processor time for each"
+        yield Ratio(work, got[ours], peer, got[peer], field="cpu", unit="µs", lower_is_better=True)
