@@ -111,9 +111,9 @@ async def test_a_channel_item_that_a_store_cannot_hold_ends_nothing(location, ca
         ran.append(trigger.payload)
 
     async with open_store(location) as store:
-        await AmbientAgent.from_handler(handler, channel_of({1}, "good"), store=store).run()
+        await AmbientAgent.from_handler(handler, channel_of(object(), "good"), store=store).run()
     assert ran == ["good"]
-    assert "set is not JSON serializable" in caplog.text
+    assert "this object cannot be written as JSON" in caplog.text
 
 
 def channel_of(*items):
