@@ -14,7 +14,7 @@ from .agents.llm import (
 )
 from .agents.teams import LoopAgent, ParallelAgent, SequentialAgent
 from .ambient import AmbientAgent, AmbientStatus, drain_all
-from .errors import AmbientError, Defer, FailRun, IntakeClosed
+from .errors import AmbientError, Defer, FailRun, IntakeClosed, StepFailed
 from .events import (
     Blob,
     CacheMetadata,
@@ -48,6 +48,7 @@ from .queue.records import (
     RunPage,
     RunRecord,
     Spending,
+    Step,
     Throughput,
     WaitingFor,
 )
@@ -58,6 +59,7 @@ from .run.handle import RunHandle
 from .run.outputs import RunOutput
 from .run.retry import Retry
 from .run.run import Run, current_run
+from .run.signals import Signal
 from .sessions import InMemorySessionService, Session, SessionService
 from .sources.channel import ChannelSource
 from .sources.cron import (
@@ -175,10 +177,13 @@ __all__ = [
     "SequentialAgent",
     "Session",
     "SessionService",
+    "Signal",
     "SlackVerifier",
     "Spending",
     "StandardWebhooksVerifier",
     "Statistics",
+    "Step",
+    "StepFailed",
     "Store",
     "StoreQueue",
     "StripeVerifier",

@@ -22,14 +22,19 @@ from .queue.flow import Batch, Flow, Tenants, Throttle, WhenBusy
 from .queue.interface import Due, Queue
 from .queue.memory.queue import MemoryQueue
 from .queue.records import check_limit
+from .queue.signals import checked_signal
 from .queue.states import RunState
 from .queue.statistics import Counters, Statistics
 from .run.approval import Approval, as_approval
+from .run.asking import OnApproval
+from .run.children import Target
+from .run.follow_ups import put_once, put_unclassified, run_to_submit
 from .run.handle import RunHandle
 from .run.intake import Intake, checked_due, put_all
 from .run.outputs import RunOutput
+from .run.parts import run_under_way
 from .run.retry import Retry
-from .run.run import put_unclassified, run_to_submit, run_under_way
+from .run.signals import send_signal
 from .sources.cron import Schedules
 from .sources.cron.schedules import MemorySchedules, ScheduleTable
 from .sources.cron.ticker import Ticker
@@ -37,7 +42,7 @@ from .stores import StoreQueue
 from .stores.queue_names import code_of, working_on
 from .stores.store import QueueStorage, StoreOrLocation, queue_of
 from .usage import Budget
-from .worker.asking import OnApproval
+from .values import return_type
 from .worker.attempts import RunWrapper, Work
 from .worker.turns import (
     Invocations,
@@ -93,6 +98,7 @@ class AmbientAgent:
         tenants: Makes tenants take turns, each within its own limits.
         budget: A limit on what model requests may spend.
         on_approval: An async function that tells someone of each approval, at least once.
+        signal: Gives the name of the signal that a trigger is, or ``None`` if it starts a run.
         intake_only: Put triggers in the store's queue, and leave them to other processes.
         name: The queue's name, and the label in logs and metrics. By default, the agent's.
     """
@@ -125,6 +131,7 @@ class AmbientAgent:
         tenants: Tenants | None = None,
         budget: Budget | None = None,
         on_approval: OnApproval | None = None,
+        signal: Callable[[TriggerEvent], str | None] | None = None,
         intake_only: bool = False,
         name: str | None = None,
     ) -> None:
@@ -205,6 +212,7 @@ class AmbientAgent:
             tenant=tenants.fn if tenants else None,
             priority=priority,
             version=version,
+            signal=signal,
             is_answer=config.answer_test(batch is not None) if may_answer else None,
         )
         self.schedules = Schedules(schedules)
@@ -221,7 +229,9 @@ class AmbientAgent:
             retry=retry,
             intake_only=intake_only,
             on_approval=on_approval,
+            result_type=Any if handler is None else return_type(handler),
         )
+        self._target = Target(self._queue, self._settings.result_type)
         self._invoker = invoker
         self._code = code_of(handler or self.agent or invoker)
         self._counters = Counters()
@@ -326,9 +336,9 @@ class AmbientAgent:
         """
         due = checked_due(delay, at)
         run = run_to_submit(self._queue.name, priority, payload, id)
-        if (intake := self._intake()) is not None:
-            return await intake.put(run, due)
-        return (await put_unclassified(self._queue, [run], due))[0]
+        if self._worker is not None and run_under_way() is None:
+            return await self._worker.submissions.put(run, due)
+        return (await self._put_once([run], due))[0]
 
     async def submit_many(
         self,
@@ -345,7 +355,22 @@ class AmbientAgent:
         have been queued: pass ``ids`` to make a repeat harmless.
         """
         make_run = partial(run_to_submit, self._queue.name, priority)
-        return await put_all(self._put_some, payloads, ids, checked_due(delay, at), make_run)
+        return await put_all(self._put_once, payloads, ids, checked_due(delay, at), make_run)
+
+    async def signal(
+        self, name: str, payload: Any = None, *, id: str | None = None, tenant: object = None
+    ) -> None:
+        """Send a signal to the runs that ``wait_for`` this name, now or later.
+
+        A repeated ``id`` is one signal. With ``tenants``, it needs the ``tenant`` that it is for.
+        If cancelled, it was not sent; with a store it may have been.
+        """
+        needs_tenant = self._settings.classifier.tenant is not None
+        if tenant is not None and not needs_tenant:
+            raise ValueError(f"{self.name!r} has no `tenants`, so a signal takes no `tenant`")
+        await send_signal(
+            self._own_queue(), checked_signal(name, payload, id, tenant, needs_tenant)
+        )
 
     def handle(self, run_id: str) -> RunHandle:
         """An unknown id raises ``run.not_found`` when the handle is used."""
@@ -468,6 +493,14 @@ class AmbientAgent:
         if self._worker is None:
             return None
         return self._worker.submissions if run is None else self._worker.hand_overs
+
+    def _own_queue(self) -> Queue:
+        """Under ``run_once``, this agent's runs are in another queue than its own."""
+        run = run_under_way()
+        return run._host.queue if run is not None and run._host.owner is self else self._queue
+
+    async def _put_once(self, runs: Sequence[RunState], due: Due) -> list[RunHandle]:
+        return await put_once(self._own_queue(), self._put_some, runs, due)
 
     async def _put_some(self, runs: Sequence[RunState], due: Due) -> list[RunHandle]:
         if (intake := self._intake()) is not None:

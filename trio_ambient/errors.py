@@ -39,6 +39,8 @@ class Defer(Exception):
     That costs no attempt, and the run keeps its place at the head of its key's line.
     """
 
+    _origin: str | None = None  # the path of the part that it starts over, once that is known
+
     def __init__(self, seconds: float) -> None:
         if not 0 <= seconds < math.inf:
             raise ValueError(f"a run is deferred for 0 or more seconds, not {seconds!r}")
@@ -47,14 +49,30 @@ class Defer(Exception):
 
 
 class Suspend(BaseException):
-    """Ends an attempt that waits for a person, for ``seconds`` at most.
+    """Raised by a step or a wait behind a shield, in an attempt that is being unloaded.
 
     Like ``trio.Cancelled``, it is no ``Exception``, so that a user's ``except`` lets it pass.
     """
 
-    def __init__(self, seconds: float) -> None:
-        super().__init__(seconds)
-        self.seconds = seconds
+
+class StepFailed(AmbientError):
+    """Raised by a step whose function raised, or outlasted its timeout.
+
+    Args:
+        step: The step's name.
+        error_type: The name of the class of that error, which is this one's ``__cause__``.
+        message: What that error said.
+    """
+
+    def __init__(self, step: str, error_type: str, message: str) -> None:
+        super().__init__("run.step_failed", message)
+        self.args = (step, error_type, message)
+        self.step = step
+        self.error_type = error_type
+
+    def __str__(self) -> str:
+        why = f"{self.error_type}: {self.message}".removesuffix(": ")
+        return f"step {self.step!r} failed with {why} [{self.code}]"
 
 
 class TenantFull(AmbientError):

@@ -50,9 +50,12 @@ class Inspector:
         before: int | None = None,
         limit: int = 50,
         brief: bool = False,
+        parent_id: str | None = None,
     ) -> RunPage:
         """A page of the runs that pass every filter, as ``Store.find_runs`` gives."""
-        search = Search(status, source, key, tenant, trigger_id, before, limit, short_id, brief)
+        search = Search(
+            status, source, key, tenant, trigger_id, before, limit, short_id, brief, parent_id
+        )
         return await self._queue.search(search)
 
     async def get_run(self, number: int | str) -> RunRecord:

@@ -9,11 +9,11 @@ import trio
 from .errors import AmbientError
 from .events import TriggerEvent
 from .queue.flow import Batch, Tenants, Throttle, WhenBusy
+from .run.asking import OnApproval
 from .run.retry import Retry
 from .sources.source import EventSource
 from .stores import StoreQueue
 from .usage import Budget
-from .worker.asking import OnApproval
 from .worker.turns import KeyFunction
 
 MAX_PENDING = 256
@@ -45,6 +45,7 @@ class Options(TypedDict, total=False):
     tenants: Tenants | None
     budget: Budget | None
     on_approval: OnApproval | None
+    signal: Callable[[TriggerEvent], str | None] | None
     intake_only: bool
 
 

@@ -38,6 +38,9 @@ MAX_DEPTH = 200
 _MAX_PROBLEMS = 20
 _Hook = Callable[[Any, Any], Any]
 
+MAX_VALUE_BYTES = 2**20
+"""Of a result, of a step's and of a signal's payload, as UTF-8."""
+
 
 class NotAValue(ValueError):
     """Something cannot be written as JSON. The message says where it is, and its type."""
@@ -54,6 +57,12 @@ def to_json(value: object) -> str:
             return _escape_surrogates(text)
     # The slow way also converts keys such as dates, and can say where a fault is.
     return _escape_surrogates(_encode(_as_data(value, "$", ())))
+
+
+def checked_size(text: str, what: str) -> str:
+    if 4 * len(text) > MAX_VALUE_BYTES and (size := len(text.encode())) > MAX_VALUE_BYTES:
+        raise NotAValue(f"{what} has {size:,} bytes as JSON, and the limit is {MAX_VALUE_BYTES:,}")
+    return text
 
 
 def canonical(value: object) -> str:

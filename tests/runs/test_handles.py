@@ -44,14 +44,14 @@ async def test_the_result_is_what_the_handler_returned_as_json(start, returned, 
 
 
 @pytest.mark.parametrize(
-    "returned", [{1, 2}, float("nan"), ["x" * 2**20]], ids=["set", "nan", "big"]
+    "returned", [object(), float("nan"), ["x" * 2**20]], ids=["object", "nan", "big"]
 )
 async def test_a_result_that_cannot_be_kept_does_not_repeat_the_work(start, returned, caplog):
     async with start(retry=Retry(3, 0)) as world:
         handle = await world.submit("a")
         await world.finish("a", returned)
         assert (await status_of(handle), world.started) == ("completed", ["a"])
-        with pytest.raises(AmbientError, match=r"not JSON|limit is 1,048,576") as raised:
+        with pytest.raises(AmbientError, match=r"as JSON|limit is 1,048,576") as raised:
             await handle.result()
     assert raised.value.code == "run.bad_result"
     assert "result was not kept" in caplog.text
@@ -244,14 +244,14 @@ async def test_a_cancelled_run_keeps_its_key_until_it_has_cleaned_up_and_is_not_
     assert world.started == ["a1", "b", "a2"]
 
 
-async def test_a_retry_makes_no_second_follow_up(start):
+async def test_a_retry_knows_its_follow_ups_by_their_content(start):
     ids = []
 
     async def fan_out(run):
         async def in_a_task(payload):
             ids.append((await run.submit(payload, delay=60)).id)
 
-        await in_a_task(f"said differently at attempt {run.attempt}")
+        await in_a_task(f"new at attempt {run.attempt}")
         ids.append((await world.ambient.submit("same", delay=60)).id)
         async with trio.open_nursery() as nursery:
             for payload in ["x", "y", "y"][:: (-1) ** run.attempt]:
@@ -263,7 +263,7 @@ async def test_a_retry_makes_no_second_follow_up(start):
         await world.finish("parent", fan_out)
         await world.finish("parent", fan_out)
         payloads = [(await world.ambient.handle(id).record()).trigger.payload for id in set(ids)]
-    assert sorted(payloads) == ["said differently at attempt 1", "same", "x", "y", "y"]
+    assert sorted(payloads) == ["new at attempt 1", "new at attempt 2", "same", "x", "y", "y"]
 
 
 async def test_a_run_never_waits_for_room_in_its_own_queue(start):

@@ -9,9 +9,12 @@ from typing import Any
 import attrs
 
 from ..events import Content, Event, NodeInfo, TriggerEvent
+from ..events.event import as_event
+from ..run.parts import run_under_way
+from ..run.run import Run
 from ..sessions import Session
 from .driver import Emitting, drive
-from .turn import Turn, as_event, current_batch
+from .turn import Turn, current_batch
 
 
 @attrs.frozen(slots=False)
@@ -62,7 +65,17 @@ class Context:
 
         If cancelled, the event is stored whole or not at all, and may not have been passed on.
         """
-        await self._turn.publish(self._stamped(item))
+        run, turn = run_under_way(), self._turn
+        if run is not None and run._is_repeating() and self._is_replayed(run):
+            turn.state.discard_unsaved()
+            await turn.pass_on(self._stamped(item))
+        else:
+            await turn.publish(self._stamped(item))
+
+    def _is_replayed(self, run: Run) -> bool:
+        """A model's turn goes on from its session. Only a function starts from the top again."""
+        is_function = isinstance(self.agent, FunctionAgent) and self.invocation_id == run.id
+        return is_function or run._search is not None
 
     def _stamped(self, item: Event | str) -> Event:
         event = as_event(item, self.agent.name, self._turn.invocation_id, self.branch)

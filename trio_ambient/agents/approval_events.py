@@ -11,7 +11,7 @@ import attrs
 from ..events import Content, Event, EventActions, FunctionCall, FunctionResponse, Part
 from ..queue.approvals import APPROVED, OPEN
 from ..run.approval import Approval
-from .approver import refusal_of
+from ..run.asking import refusal_of
 
 _KEY = "trio_ambient_approval"
 _REQUEST = "adk_request_confirmation"

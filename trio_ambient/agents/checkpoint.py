@@ -26,6 +26,7 @@ class Checkpoint:
     reasks: int = 0
     # The ids of the calls in the model's last reply that are still to run.
     open_calls: list[str] = attrs.field(factory=list)
+    journaled: list[str] = attrs.field(factory=list)  # those that stay open, as they have entries
     gated: dict[str, GatedCall] = attrs.field(factory=dict)  # those of them that need approval
     # What that reply's finished calls asked for. It takes effect once no call is open.
     escalate: bool = False
@@ -34,7 +35,10 @@ class Checkpoint:
     transfer_to: str | None = None
 
     def stored_on(self, event: Event) -> Event:
-        return attrs.evolve(event, custom_metadata={_KEY: attrs.asdict(self)})
+        fields = attrs.asdict(
+            self, filter=lambda field, value: field.name != "journaled" or bool(value)
+        )
+        return attrs.evolve(event, custom_metadata={_KEY: fields})
 
     @staticmethod
     def read(event: Event) -> "Checkpoint | None":

@@ -28,6 +28,7 @@ class StepProgress:
     announced: set[str] = attrs.field(factory=set)  # long-running calls with no response yet
     awaited: set[str] = attrs.field(factory=set)  # the calls that a later turn must answer
     calls: list[FunctionCall] = attrs.field(factory=list)  # of the last reply that had any
+    all_calls: list[FunctionCall] = attrs.field(factory=list)
     checkpoint: Checkpoint | None = None
 
     @property
@@ -52,6 +53,7 @@ class StepProgress:
             self.answer = event
         if calls := event.function_calls():
             self.calls = calls
+            self.all_calls += calls
             self.announced |= event.long_running_tool_ids
         self.announced -= {response.id for response in event.function_responses()}
         self.awaited |= starts_to_await(event)

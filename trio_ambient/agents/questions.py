@@ -1,27 +1,9 @@
 """What ``current_run().ask`` stores in the session, if it is called in a turn."""
 
-from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
-
 from ..queue.approvals import OPEN
 from ..run.approval import Approval
 from .agent import current_context
 from .approval_events import answer_event, question_event
-
-on_asking: ContextVar[Callable[[bool], Awaitable[None]] | None] = ContextVar(
-    "on_asking", default=None
-)
-"""Set for each tool call."""
-
-
-async def note_asking(is_asking: bool) -> None:
-    """Store whether the current tool call stands at a question. If cancelled, it may be stored.
-
-    After a crash such a call is run again, and finds its question. Any other is given up as
-    interrupted, which here would leave a person answering for nothing.
-    """
-    if (note := on_asking.get()) is not None:
-        await note(is_asking)
 
 
 async def record_question(approval: Approval) -> None:

@@ -9,14 +9,17 @@ from typing import Protocol
 import trio
 
 from .._nursery import open_plain_nursery
-from ..errors import AmbientError
+from ..errors import AmbientError, Defer
 from ..events import Content, Event, TriggerEvent
+from ..run.asking import on_question
+from ..run.steering import steering_error
 from ..sessions import InMemorySessionService, Session, SessionService
 from ..sessions.session import session_not_found
 from ..sessions.state import State
 from .agent import Agent, Context, inside_agent
 from .index import IndexCache
 from .locks import SessionTurn
+from .questions import record_question
 from .stream import EventStream
 from .turn import Emit, Turn
 
@@ -164,8 +167,16 @@ class Runner:
                 can_resume,
             )
             ctx = Context(turn, self.agent)
-            with inside_agent(ctx):
-                await self.agent.run(ctx)
+            token = on_question.set(record_question)
+            try:
+                with inside_agent(ctx):
+                    await self.agent.run(ctx)
+            except Exception as error:
+                if state.has_unsaved and isinstance(steering_error([error]), Defer):
+                    await ctx.emit(Event())
+                raise
+            finally:
+                on_question.reset(token)
             if state.has_unsaved:
                 await ctx.emit(Event())
 

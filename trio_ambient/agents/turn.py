@@ -18,23 +18,6 @@ current_batch: ContextVar[tuple[TriggerEvent, ...]] = ContextVar("current_batch"
 """Set by the runtime, since ``AgentInvoker.invoke`` has room for only one trigger."""
 
 
-def as_event(item: Event | str, author: str, invocation_id: str, branch: str | None) -> Event:
-    """Text becomes an event. An event gets whichever of these three fields it lacks."""
-    if isinstance(item, str):
-        content = Content.from_text(item, role="model")
-        return Event(author=author, invocation_id=invocation_id, branch=branch, content=content)
-    if not isinstance(item, Event):
-        raise TypeError(f"an agent can emit an Event or a str, not {type(item).__name__}")
-    if item.author and item.invocation_id and (item.branch or not branch):
-        return item
-    return attrs.evolve(
-        item,
-        author=item.author or author,
-        invocation_id=item.invocation_id or invocation_id,
-        branch=item.branch or branch,
-    )
-
-
 @attrs.define
 class Turn:
     """What all the agents of one invocation share."""

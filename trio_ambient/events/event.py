@@ -136,3 +136,20 @@ def _with_call_id(part: Part) -> Part:
     if call is None or call.id:
         return part
     return attrs.evolve(part, function_call=attrs.evolve(call, id=f"adk-{random_uuid()}"))
+
+
+def as_event(item: Event | str, author: str, invocation_id: str, branch: str | None) -> Event:
+    """Text becomes an event. An event gets whichever of these three fields it lacks."""
+    if isinstance(item, str):
+        content = Content.from_text(item, role="model")
+        return Event(author=author, invocation_id=invocation_id, branch=branch, content=content)
+    if not isinstance(item, Event):
+        raise TypeError(f"an agent can emit an Event or a str, not {type(item).__name__}")
+    if item.author and item.invocation_id and (item.branch or not branch):
+        return item
+    return attrs.evolve(
+        item,
+        author=item.author or author,
+        invocation_id=item.invocation_id or invocation_id,
+        branch=item.branch or branch,
+    )

@@ -14,7 +14,7 @@ from .._nursery import unwrap
 from ..agents.tracing import Annotate, Attributes, current_tracer
 from ..ambient import AmbientAgent
 from ..causes import CAUSE_HEADER, find_causes_with
-from ..errors import AmbientError, Defer, Suspend, missing_extra
+from ..errors import AmbientError, Defer, missing_extra
 from ..events import TriggerEvent
 from ..queue.states import SUBMITTED
 from ..queue.statistics import Statistics
@@ -144,7 +144,7 @@ def _span(
             error = unwrap(raised)
             if isinstance(error, trio.Cancelled):
                 span.set_attribute("trio_ambient.cancelled", True)
-            elif isinstance(error, Defer | Suspend):
+            elif isinstance(error, Defer):
                 span.set_attribute("trio_ambient.put_off", True)
             else:
                 code = error.code if isinstance(error, AmbientError) else type(error).__name__

@@ -7,6 +7,7 @@ from .flow import WAIT_IN_LINE, Admission, Flow, is_gathering, may_drop
 from .states import CANCELLED, DELAYED, INCOMING, MERGED, NEW, REPLACED, RUNNING, SKIPPED, RunState
 from .table import RunTable
 from .transitions import Transitions
+from .trees import Trees
 
 Refusal = Literal["runs", "bytes", "tenant"]
 
@@ -23,7 +24,8 @@ class PendingLimits(NamedTuple):
 
 
 class Admitter:
-    def __init__(self, table: RunTable, flow: Flow, transitions: Transitions) -> None:
+    def __init__(self, table: RunTable, flow: Flow, transitions: Transitions, trees: Trees) -> None:
+        self._trees = trees
         self._table = table
         self._totals = table.totals
         self._flow = flow
@@ -85,8 +87,10 @@ class Admitter:
 
     def stop(self, run: RunState, why: str, now: float) -> None:
         """Cancel an open run. A running one keeps its key until its worker has cleaned up."""
+        if run.ending is not None:
+            return  # it is closing, and nothing cuts that short
         if run.state != RUNNING:
-            self._transitions.end(run, CANCELLED, now, why)
+            self._trees.close(run, CANCELLED, now, why)
         elif run.stop is None:
             run.stop = why
             self._table.stopping(run)

@@ -86,10 +86,10 @@ def withdraw_open(approvals: list[ApprovalState], now: float) -> None:
         approval.status = WITHDRAWN if status == OPEN else status
 
 
-def forget_expired(approvals: list[ApprovalState]) -> None:
+def forget_refusals(approvals: list[ApprovalState]) -> None:
     """So that a dead letter that is retried asks again."""
     for approval in approvals:
-        if approval.status == EXPIRED:
+        if approval.status in (EXPIRED, REJECTED):
             approval.subject = ""
 
 
@@ -116,7 +116,7 @@ def approval_not_found(approval_id: str) -> AmbientError:
 
 
 def attempt_has_ended() -> AmbientError:
-    return AmbientError("approval.too_late", "the attempt that asks has ended, or lost its lease")
+    return AmbientError("run.attempt_ended", "this attempt has ended, or lost its lease")
 
 
 def _value(text: str | None) -> object:

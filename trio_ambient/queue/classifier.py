@@ -13,6 +13,7 @@ from .._callbacks import check_not_async, plain_result
 from ..errors import describe_error
 from ..events import TriggerEvent
 from .flow import Flow
+from .signals import checked_signal
 from .states import RunState
 from .statistics import describe
 
@@ -40,15 +41,16 @@ class Classifier:
     tenant: OfTrigger | None = attrs.field(default=None, validator=_plain_function)
     priority: OfTrigger | None = attrs.field(default=None, validator=_plain_function)
     version: OfTrigger | None = attrs.field(default=None, validator=_plain_function)
+    signal: OfTrigger | None = attrs.field(default=None, validator=_plain_function)
     is_answer: Callable[[TriggerEvent], bool] | None = None
 
     @property
     def is_needed(self) -> bool:
-        functions = (self.accept, self.key, self.session, self.tenant, self.priority)
+        functions = (self.accept, self.key, self.session, self.tenant, self.priority, self.signal)
         return self.flow.compares_triggers or any(fn is not None for fn in functions)
 
     def classify(self, run: RunState) -> bool:
-        """Label the run, or return false if it is filtered out.
+        """Label the run, or return false if it is filtered out or is a ``signal``.
 
         If a function raises, the run is marked to fail, so that one odd payload ends no source.
         """
@@ -66,13 +68,22 @@ class Classifier:
         trigger = run.triggers[0]
         if self.accept is not None and not plain_result(self.accept(trigger), "accept"):
             return False
+        if run.parent is not None:
+            tenant = run.tenant
+        else:
+            tenant = None if self.tenant is None else _name(self.tenant(trigger))
+        name_of = self.signal if run.parent is None else None
+        name = None if name_of is None else plain_result(name_of(trigger), "signal")
+        if name is not None:
+            its_id = f"{trigger.source} {trigger.id}"
+            signal = checked_signal(name, trigger.payload, its_id, tenant, needs_tenant=False)
+            run.signal = signal._replace(principal=trigger.principal)
+            return False
         session = None if self.session is None else _name(self.session(trigger))
-        tenant = None if self.tenant is None else _name(self.tenant(trigger))
         key = session if self.key is None else _name(self.key(trigger))
         has_no_key_function = self.key is None and self.session is None
-        if key is None and (
-            self.flow.batch or (has_no_key_function and self.flow.compares_triggers)
-        ):
+        needs_key = self.flow.batch or (has_no_key_function and self.flow.compares_triggers)
+        if key is None and needs_key and run.parent is None:
             # With the tenant, so that one tenant's trigger never joins or displaces another's.
             key = trigger.source if tenant is None else f"{trigger.source} for {tenant}"
         head_start = run.head_start

@@ -123,22 +123,23 @@ class Flow:
         self, run: RunState, first: RunState | None, last: RunState | None, now: float
     ) -> Admission:
         """``first`` and ``last`` are the two ends of the line of the newcomer's key."""
-        if run.is_answer:
+        if run.is_answer or run.parent is not None:
             return WAIT_IN_LINE
         if self.batch:
             if last and is_gathering(last, now) and _fits(run, last, self.batch):
                 return Admission(join=True, gather_since=last.gathering_since)
             return Admission(gather_since=now)
         since = now if self.debounce else None
-        if first is None or last is None:
+        # A follow-up is never skipped for the run that submitted it, and never replaces that run.
+        if first is None or last is None or last.id in run.submitted_by:
             return Admission(gather_since=since)
         if self.debounce and last.gathering_since is not None:
             since = last.gathering_since
         if self.when_busy in (WhenBusy.KEEP_LATEST, WhenBusy.REPLACE):
             if _is_older(run, last):
                 return Admission(skip=MERGED)
-            replace = self.when_busy is WhenBusy.REPLACE and first.state in IN_PROGRESS
-            replace &= not first.is_answer
+            replace = self.when_busy is WhenBusy.REPLACE and has_begun(first)
+            replace &= not (first.is_answer or first.parent or first.id in run.submitted_by)
             return Admission(drop_waiting=may_drop(last), cancel_first=replace, gather_since=since)
         if is_gathering(last, now):
             if _is_older(run, last):
@@ -165,7 +166,12 @@ def is_gathering(run: RunState, now: float) -> bool:
 
 def may_drop(run: RunState) -> bool:
     """Whether a newer trigger may take this run's place."""
-    return run.state not in IN_PROGRESS and not run.is_answer
+    return not (has_begun(run) or run.is_answer or run.parent)
+
+
+def has_begun(run: RunState) -> bool:
+    """Between two attempts, a run has done nothing that counts unless it has entries."""
+    return run.state in IN_PROGRESS or run.has_entries
 
 
 def _fits(run: RunState, batch: RunState, limits: Batch) -> bool:

@@ -16,12 +16,14 @@ import attrs
 import trio
 
 from ..errors import AmbientError, IntakeClosed, TenantFull
-from ..events import Event
+from ..events import Event, TriggerEvent
 from ..usage import Usage
 from .admission import Refusal
 from .approvals import ApprovalState, Decision, FoundApproval
 from .classifier import Classifier
-from .records import QueueStatistics, RunPage, RunRecord, Search, Spending, Throughput
+from .journal import Changes, News, Question
+from .records import QueueStatistics, RunPage, RunRecord, Search, Spending, Step, Throughput
+from .signals import SignalState
 from .states import Ending, RunState
 from .statistics import Counters
 
@@ -39,6 +41,8 @@ class Sender:
     is_own_run: bool = False  # were it to wait for room, it might be waiting for itself
     closed: bool = False
     timeout: float | None = None  # how long it waits before it gets `trio.TooSlowError`
+    # For another agent's runs: entered while one waits for room, to give up its slot.
+    while_full: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
 
     def waiting(self) -> AbstractContextManager[object]:
         return nullcontext() if self.timeout is None else trio.fail_after(self.timeout)
@@ -80,10 +84,22 @@ class Attempt:
     stopped: str | None = None  # why that scope was cancelled
     outcome: str | None = None  # set once it is settled
     error: Exception | None = None  # one that the attempt must raise instead of working
+    on_news: Callable[[], object] | None = None  # called when `Consumer.news` may have some
+    slot: "Slot | None" = None
 
     def stop(self, reason: str) -> None:
         self.stopped = self.stopped or reason
         self.scope.cancel(reason)
+
+
+class Slot(Protocol):
+    """An attempt's share of its worker's limiter, which it can do without while it waits."""
+
+    def release(self) -> bool:
+        """False if it must be kept, because too many attempts are waiting without one."""
+
+    async def acquire(self) -> None:
+        """Returns at once if it is held. Several tasks may call it together."""
 
 
 class Inlet(Protocol):
@@ -107,6 +123,27 @@ class Queue(Inlet, ABC):
 
     name: str
     durable: ClassVar[bool]
+
+    @property
+    @abstractmethod
+    def address(self) -> object:
+        """How the messages of parents and children name this queue."""
+
+    @abstractmethod
+    async def can_reach(self, other: "Queue") -> bool:
+        """Whether a run of this queue can have children in ``other``."""
+
+    def text_of(self, trigger: TriggerEvent) -> str:
+        """A child's trigger as this queue's messages carry it, if they do so as text."""
+        return ""
+
+    @abstractmethod
+    async def put_signal(self, signal: SignalState) -> None:
+        """Keep it for the runs that wait for it, or will. A repeated id changes nothing."""
+
+    @abstractmethod
+    async def steps_of(self, run: RunRef) -> list[Step]:
+        """The run's journal."""
 
     @abstractmethod
     async def get_run(self, run: RunRef) -> RunRecord:
@@ -193,6 +230,15 @@ class Consumer(Inlet, ABC):
         """About how many more runs ``put`` would accept at once."""
 
     @abstractmethod
+    def now(self) -> float:
+        """The queue's clock, as near as can be told without waiting."""
+
+    @property
+    @abstractmethod
+    def epoch(self) -> float:
+        """The Unix time at which that clock read zero."""
+
+    @abstractmethod
     def put_nowait(self, run: RunState, sender: Sender, due: Due = NOW) -> RunRef | None:
         """``put`` for one run, or ``None`` if that would have to wait."""
 
@@ -215,6 +261,33 @@ class Consumer(Inlet, ABC):
     @abstractmethod
     def settle(self, attempt: Attempt, ending: Ending) -> None:
         """End an attempt. It is not async, so that a cancelled run needs no shield for it."""
+
+    @abstractmethod
+    def record(self, attempt: Attempt, changes: Changes) -> Callable[[], Awaitable[float]]:
+        """Add to the run's journal, even if nobody waits for that, and before any later call.
+
+        The function that is returned waits for the commit, and gives its time. It raises
+        ``run.attempt_ended`` if the attempt had ended, or lost its lease.
+        """
+
+    @abstractmethod
+    async def news(self, attempt: Attempt, question: Question) -> News:
+        """Raises as ``record`` does."""
+
+    @abstractmethod
+    def set_idle(self, attempt: Attempt, is_idle: bool) -> None:
+        """The attempt has given up its slot, or needs it again."""
+
+    @abstractmethod
+    def waiting_for_room(self) -> AbstractContextManager[object]:
+        """Entered while an attempt waits for room in another queue."""
+
+    @abstractmethod
+    async def see_through(self, run_id: str) -> None:
+        """An attempt that holds up a drain waits for this run: start it, even during a drain.
+
+        Returns once the run has ended, or this worker will not end it soon.
+        """
 
     @abstractmethod
     def spend(self, attempt: Attempt, usage: Usage) -> None:

@@ -1,8 +1,9 @@
 """Runs and queues as users see them."""
 
 import json
+import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -11,7 +12,18 @@ import attrs
 from ..errors import AmbientError
 from ..events import TriggerEvent
 from ..usage import Usage
-from .states import COMPLETED, FINAL, OPEN, RUNNING, STATES_BY_STATUS, STATUS_OF, RunState
+from . import journal
+from .journal import Entry
+from .states import (
+    COMPLETED,
+    FINAL,
+    OPEN,
+    RUNNING,
+    STATES_BY_STATUS,
+    STATUS_OF,
+    RunState,
+    why_no_result,
+)
 from .table import Totals
 
 PER_TRIGGER_PREFIX = "trigger:"
@@ -34,8 +46,8 @@ class WaitingFor:
 
     Attributes:
         reason: ``delay``, ``retry``, ``debounce``, ``batch``, ``key``, ``tenant``, ``throttle``,
-            ``budget``, ``approval`` or ``slot``; or ``worker`` for a running one
-            whose lease has run out.
+            ``budget``, ``approval``, ``sleep``, ``signal``, ``children``, ``undo`` or ``slot``; or
+            ``worker`` for a running one whose lease has run out.
         until: When the wait ends, if that is known.
         run_id: For ``key``, the run at the head of its line.
     """
@@ -59,6 +71,10 @@ _IN_WORDS = {
     "throttle": "throttled",
     "budget": "out of budget",
     "approval": "waiting for a person",
+    "sleep": "sleeping",
+    "signal": "waiting for a signal",
+    "children": "waiting for its children",
+    "undo": "undoing its steps",
     "slot": "waiting for a free slot",
     "worker": "its worker has died or stalled, so it waits for one to take it back",
 }
@@ -108,6 +124,8 @@ class RunRecord:
         not_before: When its delay, or other timed wait, ends.
         worker: The process that made its latest attempt.
         waiting_for: Why it is not running, or ``None`` if it is running or has ended.
+        parent_id: The run that started it with ``call`` or ``map``.
+        not_undone: What it, or its children, should have undone and could not, and why.
         stop_reason: Why it has been told to stop, while it is still running.
     """
 
@@ -132,6 +150,88 @@ class RunRecord:
     worker: str | None = None
     waiting_for: WaitingFor | None = None
     stop_reason: str | None = None
+    parent_id: str | None = None
+    not_undone: tuple[str, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class Step:
+    """One entry of a run's journal.
+
+    Attributes:
+        name: What the run's code called it.
+        kind: ``step``, ``sleep``, ``signal``, ``call``, ``map``, ``ask`` or ``undo``.
+        status: ``running``, ``waiting``, ``completed``, ``failed``, ``cancelled`` or ``undone``.
+        started_at: When it began.
+        finished_at: When it had its outcome.
+        value: What it gave, as JSON.
+        error: The type and the message of its failure.
+        child_ids: The runs that a ``call`` or a ``map`` started, in order.
+        until: When a wait ends at the latest.
+        signals: The names that a ``signal`` waits for.
+        scope: The tool call or the team member that made it, or ``""``.
+    """
+
+    name: str
+    kind: str
+    status: str
+    started_at: datetime
+    finished_at: datetime | None
+    value: Any
+    error: str | None
+    child_ids: tuple[str, ...] = ()
+    until: datetime | None = None
+    signals: tuple[str, ...] = ()
+    scope: str = ""
+
+
+def as_steps(entries: Iterable[Entry], has_ended: bool, epoch: float = 0.0) -> list[Step]:
+    """In the order in which they began."""
+    calls: list[Entry] = []
+    children: dict[str, dict[int, Entry]] = {}
+    for entry in entries:
+        if entry.kind == journal.CHILD:
+            call, index = journal.call_of(entry.key)
+            children.setdefault(call, {})[index] = entry
+        elif entry.kind in _SHOWN and entry.status != journal.FORGOTTEN:
+            calls.append(entry)
+    calls.sort(key=lambda each: (each.started_at, each.order or math.inf, each.key))
+    return [
+        _as_step(each, [c for _, c in sorted(children.get(each.key, {}).items())], has_ended, epoch)
+        for each in calls
+    ]
+
+
+_SHOWN = journal.OWN_CALLS | {journal.UNDO}
+
+
+def _as_step(entry: Entry, children: list[Entry], has_ended: bool, epoch: float) -> Step:
+    status, value = entry.status, json.loads(entry.value or "null")
+    if entry.undone or any(child.undone for child in children):
+        status = "undone"
+    elif status == journal.STARTED:
+        is_work = entry.kind in (journal.STEP, journal.UNDO)
+        status = (
+            "cancelled" if entry.cancelled or has_ended else "running" if is_work else "waiting"
+        )
+    if entry.kind == journal.SIGNAL and value is not None:
+        value = {"name": value["name"], "payload": value["payload"]}
+    elif children and entry.status == journal.DONE:
+        results = [json.loads(child.value or "null") for child in children]
+        value = results if entry.kind == journal.MAP else results[0]
+    return Step(
+        name=entry.name,
+        kind=entry.kind,
+        status=status,
+        started_at=as_date(epoch + entry.started_at),
+        finished_at=None if entry.finished_at is None else as_date(epoch + entry.finished_at),
+        value=value,
+        error=entry.error_type and f"{entry.error_type}: {entry.error}".removesuffix(": "),
+        child_ids=tuple(child.run_id or "" for child in children),
+        until=None if entry.until in (None, math.inf) else as_date(epoch + (entry.until or 0.0)),
+        signals=tuple(entry.names),
+        scope=entry.scope.removeprefix(">"),
+    )
 
 
 @attrs.frozen(kw_only=True)
@@ -139,14 +239,14 @@ class QueueStatistics:
     """How many runs a queue has of each status. Finished ones count until they expire.
 
     Attributes:
-        pending: Waiting for any reason but a person.
+        pending: Waiting to start, or to start again.
         running: In an attempt.
         completed: Ended with success.
         dead: Dead letters: their last attempt failed.
         cancelled: Ended by a cancel, a replacement or ``discard``.
         skipped: Ended by flow control.
         oldest_age: Seconds since the oldest open run was accepted, or ``None`` if none is open.
-        suspended: Waiting for a person.
+        suspended: Unloaded, to wait for a person, a time, a signal or children.
         oldest_wait: As ``oldest_age``, of the open runs that are not running.
     """
 
@@ -188,7 +288,7 @@ def as_record(run: RunState, queue: str, wait: Wait | None, epoch: float = 0.0) 
         return as_date(epoch + time)
 
     def date_if_any(time: float | None) -> datetime | None:
-        return None if time is None else date(time)
+        return None if time is None or time == math.inf else date(time)
 
     return RunRecord(
         id=run.id,
@@ -210,6 +310,8 @@ def as_record(run: RunState, queue: str, wait: Wait | None, epoch: float = 0.0) 
         note=run.note,
         usage=Usage(run.input_tokens, run.output_tokens, run.usd),
         worker=run.worker,
+        parent_id=run.parent and run.parent.run_id,
+        not_undone=tuple(run.not_undone),
         waiting_for=wait and WaitingFor(wait.reason, date_if_any(wait.until), wait.run_id),
         stop_reason=run.stop if run.state == RUNNING else None,
     )
@@ -217,12 +319,9 @@ def as_record(run: RunState, queue: str, wait: Wait | None, epoch: float = 0.0) 
 
 def result_of(record: RunRecord) -> Any:
     """A finished run's result, or the error that says why it has none."""
-    if record.status != COMPLETED:
-        why = record.note or (record.failures[-1].error if record.failures else "")
-        message = f"run {record.id} is {record.status}: {why}".removesuffix(": ")
-        raise AmbientError(f"run.{record.status}", message)
-    if record.note is not None:
-        raise AmbientError("run.bad_result", f"run {record.id} completed, but {record.note}")
+    last_error = record.failures[-1].error if record.failures else None
+    if error := why_no_result(record.id, record.status, record.note, last_error):
+        raise AmbientError(*error)
     return record.result
 
 
@@ -298,6 +397,7 @@ class Search:
     limit: int = 50
     short_id: str | None = None
     brief: bool = False
+    parent_id: str | None = None
 
     def __attrs_post_init__(self) -> None:
         if self.status is not None and self.status not in STATES_BY_STATUS:

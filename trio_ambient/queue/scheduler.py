@@ -7,16 +7,20 @@ import attrs
 from ..errors import AmbientError
 from ..usage import Budget, Usage
 from . import approvals
-from .admission import Admitter
+from .admission import Admitter, PendingLimits
 from .approvals import ApprovalState, Decision
 from .flow import Flow, is_gathering
+from .journal import OWN_CALLS, Changes, News, Question, after_dead_letter
+from .messages import Cancel, Ended, Message, Probe, Start, Undo
 from .ordering import StartOrder
 from .records import Wait
+from .signals import SignalLimits, SignalState, too_many_signals
 from .states import (
     BLOCKED,
     CANCELLED,
     COMPLETED,
     DEAD,
+    DEADLOCK,
     DELAYED,
     DISCARDED,
     FILTERED,
@@ -26,22 +30,25 @@ from .states import (
     READY,
     RESUMED,
     RUNNING,
+    SIGNALLED,
     SKIPPED,
     STATUS_OF,
     SUSPECT_AFTER,
     SUSPENDED,
     Ending,
     FailedAttempt,
+    Outcome,
     RunState,
     after_attempt,
     has_lost_worker,
 )
 from .table import RunTable, scope_of
 from .transitions import Transitions
+from .trees import Trees, note_not_undone
 
 # So that a great many timers that are due at once hold up neither Trio nor a database's lock.
 _TIMERS_AT_ONCE = 500
-_FOLLOW_UPS_KEPT = 1000
+_ALREADY_ACCEPTED = SignalLimits(2**62, 2**62)
 NANO = 10**9  # windows count whole numbers, so money is in billionths of a dollar
 
 
@@ -54,7 +61,9 @@ class Scheduler:
         self._flow = flow
         self._order = StartOrder(table, flow)
         self._transitions = Transitions(table, self._order)
-        self._admitter = Admitter(table, flow, self._transitions)
+        self._trees = Trees(table, self._transitions)
+        self._admitter = Admitter(table, flow, self._transitions, self._trees)
+        self.set_idle = self._transitions.set_idle
         self.refusal = self._admitter.refusal
 
     def accept(self, run: RunState, now: float) -> str | None:
@@ -62,6 +71,8 @@ class Scheduler:
         if (original := self._table.original_of(run)) is not None:
             return original
         run.accepted_at = now
+        if now <= self._totals.last_signal:
+            self._pass_over_signals(run)
         self._admitter.place(run, now)
         return None
 
@@ -70,6 +81,8 @@ class Scheduler:
         if (original := self._table.original_of(run)) is not None:
             return original
         run.accepted_at = now
+        if now <= self._totals.last_signal:
+            self._pass_over_signals(run)
         self._table.insert(run)
         self._transitions.move(run, INCOMING, now)
         return None
@@ -78,6 +91,10 @@ class Scheduler:
         """Admit an incoming run, given a copy with its labels, or skip it if that is ``None``."""
         if labelled is None:
             self._transitions.end(run, SKIPPED, now, FILTERED)
+            return
+        if labelled.signal is not None:
+            self.signal(labelled.signal, _ALREADY_ACCEPTED, now)
+            self._transitions.end(run, SKIPPED, now, SIGNALLED)
             return
         # Out of the counts and in again, because the counts of a tenant must now include it.
         self._transitions.move(run, NEW, now)
@@ -106,12 +123,19 @@ class Scheduler:
         run = self._order.next_run(now)
         if run is None or (not suspects and is_suspect(run)):
             return None
+        return self._start(run, now)
+
+    def start_out_of_turn(self, run: RunState, now: float) -> bool:
+        """Start this run, if it waits for nothing but a slot."""
+        may_start = run.state in (READY, RESUMED) and self.waiting_for(run, now) == Wait("slot")
+        return may_start and not is_suspect(run) and self._start(run, now) is run
+
+    def _start(self, run: RunState, now: float) -> RunState:
         if run.state == READY and (run.tenant is not None or self._order.counts_every_start):
             self._order.count_start(run, now)
         run.attempts += 1
         run.started_at = now
         run.not_before = run.gathering_since = None
-        run.answered = False
         self._transitions.move(run, RUNNING, now)
         return run
 
@@ -120,26 +144,30 @@ class Scheduler:
         return run is not None and is_suspect(run)
 
     def finish_attempt(self, run: RunState, ending: Ending, now: float) -> None:
-        state, costs_attempt, reason = after_attempt(run, ending)
         run.lease = run.lease_until = None
+        if run.idle:
+            self._transitions.set_idle(run, False, now)
+        if run.ending is not None:
+            self._finish_undoing(run, ending, now)
+            return
+        state, costs_attempt, reason = after_attempt(run, ending)
         if state == COMPLETED:
             run.result = ending.result
-            self._transitions.end(run, state, now, ending.note)
+            self._trees.close(run, state, now, ending.note)
             return
         if ending.error is not None:
             failure = FailedAttempt(run.attempts, now, ending.error, ending.traceback)
             self._table.add_failure(run, failure)
+            if run.parent is not None:
+                run.last_error = ending.error
         run.attempts -= not costs_attempt
         run.attempts_lost_to_crashes += ending.lost_to_crash
         if state in FINAL:
             if state == DEAD and run.rerun_failed:
                 self._table.forget_triggers(run)
-            self._transitions.end(run, state, now, run.stop or ending.note)
+            self._trees.close(run, state, now, run.stop or ending.note)
             return
         run.reason = reason
-        if ending.follow_ups:
-            known = [*((run.follow_ups or {}) | ending.follow_ups).items()]
-            run.deferrals, run.follow_ups = run.deferrals + 1, dict(known[-_FOLLOW_UPS_KEPT:])
         if state in (READY, RESUMED):  # an interrupted run keeps its rank, and so its place
             self._transitions.move(run, state, now)
         elif ending.wait and ending.wait > 0:
@@ -156,6 +184,84 @@ class Scheduler:
             return False
         self._admitter.stop(run, why, now)
         return True
+
+    def abandon(self, run: RunState, why: str, now: float) -> None:
+        """End an open run with no undo, and no wait for its children, whom this cancels."""
+        run.has_undo = False
+        self._admitter.stop(run, why, now)
+        if run.state not in FINAL:
+            state, run.ending = run.ending or CANCELLED, None
+            self._transitions.end(run, state, now, run.note)
+
+    def record(self, run: RunState, changes: Changes, now: float) -> None:
+        """Add to the journal of a running run."""
+        run.has_journal = True
+        for entry in changes.entries:
+            run.has_entries |= entry.kind in OWN_CALLS
+            run.has_undo |= entry.needs_undo
+            self._table.put_entry(run, entry.written_at(now))
+            if entry.cancelled and entry.approval is not None:
+                known = self._table.approvals_of(run)
+                approvals.withdraw_open([each for each in known if each.id == entry.approval], now)
+        if changes.start or changes.cancel or changes.undo:
+            self._trees.change_children(run, changes, now)
+
+    def news(self, run: RunState, question: Question, now: float) -> News:
+        """From here on, a signal that the question names wakes the run."""
+        table = self._table
+        if question.signals or run.awaits_signals:
+            run.awaits_signals = bool(question.signals)
+            table.await_signals(run, list({(run.tenant, each.name) for each in question.signals}))
+        has_changed = question.since is None or question.since < run.revision
+        return News(
+            now,
+            run.revision,
+            table.entries_of(run, question.since) if has_changed and run.has_journal else (),
+            {
+                each: table.signals((run.tenant, each.name), each.since, each.limit)
+                for each in question.signals
+            },
+            list(map(attrs.evolve, table.approvals_of(run))) if question.approvals else (),
+        )
+
+    def receive(self, message: Message, limits: PendingLimits, now: float) -> None:
+        """A child that this starts is left to be classified."""
+        match message:
+            case Start(child):
+                self._accept_child(child, limits, now)
+            case Cancel(run_id, why):
+                run = self._table.run_by_id(run_id)
+                if run is not None and (why != DEADLOCK or run.state == BLOCKED):
+                    self.cancel(run, why, now)
+            case Undo():
+                self._trees.undo_child(message, now)
+            case Ended():
+                self._trees.child_ended(message, now)
+            case Probe():
+                self._trees.probe(message)
+
+    def signal(self, signal: SignalState, limits: SignalLimits, now: float) -> bool:
+        """Keep a signal, and wake the runs that wait for it. False for a duplicate."""
+        table, totals = self._table, self._totals
+        if signal.id is not None and table.has_signal(signal.tenant, signal.id):
+            return False
+        while totals.signals >= limits.signals or totals.signal_bytes + signal.bytes > limits.bytes:
+            if not self.drop_signals(math.inf, limits.signals // 20 + 1):
+                raise too_many_signals()
+        totals.last_signal = max(now, math.nextafter(totals.last_signal, math.inf))
+        totals.signals += 1
+        totals.signal_bytes += signal.bytes
+        table.add_signal(signal._replace(sent_at=totals.last_signal))
+        for run in table.take_signal_waiters((signal.tenant, signal.name)):
+            self._trees.wake(run, now)
+        return True
+
+    def drop_signals(self, before: float, limit: int) -> int:
+        """Forget signals from before that time that no open run could be given."""
+        sizes = self._table.drop_signals(before, limit) if self._totals.signals else ()
+        self._totals.signals -= len(sizes)
+        self._totals.signal_bytes -= sum(sizes)
+        return len(sizes)
 
     def request_approval(self, run: RunState, asked: ApprovalState, now: float) -> ApprovalState:
         """The run's approval of exactly this, which is opened if it is new."""
@@ -181,10 +287,7 @@ class Scheduler:
         if approvals.record_decision(approval, decision, now):
             if decision.cause is not None:
                 run.causes = [*run.causes[-7:], decision.cause]
-            if run.state == SUSPENDED:
-                self._wake(run, now)
-            elif run.state == RUNNING:
-                run.answered = True
+            self._trees.wake(run, now)
         return approval
 
     def stop_gathering(self, run: RunState, now: float) -> None:
@@ -195,12 +298,21 @@ class Scheduler:
     def retry(self, run: RunState, now: float) -> None:
         """Queue a dead letter with fresh attempts, at the back of its lines."""
         _must_be_dead(run)
+        if run.parent is not None:
+            raise AmbientError(
+                "store.is_child",
+                f"run {run.number} is a child: retry its root, {run.parent.ancestors[0]}",
+            )
         if run.rerun_failed and not self._table.recall_triggers(run):
             raise AmbientError(
                 "store.already_redelivered",
                 f"run {run.number} was delivered again since: discard it",
             )
-        approvals.forget_expired(self._table.approvals_of(run) if run.asked else [])
+        approvals.forget_refusals(self._table.approvals_of(run) if run.asked else [])
+        run.not_undone = ()
+        for entry in list(self._table.entries_of(run)) if run.has_journal else ():
+            self._table.put_entry(run, kept := after_dead_letter(entry))
+            run.has_undo |= kept.needs_undo
         run.attempts = run.attempts_lost_to_crashes = 0
         run.finished_at = run.note = run.reason = None
         run.started_at = run.started_at or now  # admission skips flow control once this is set
@@ -241,7 +353,11 @@ class Scheduler:
         if run.state == RUNNING or run.state in FINAL:
             return Wait("worker") if has_lost_worker(run, now) else None
         if run.not_before is not None and now < run.not_before:
-            return Wait(run.reason or "delay", run.not_before)
+            return Wait(
+                run.reason or "delay", None if run.not_before == math.inf else run.not_before
+            )
+        if run.ending is not None and run.state != BLOCKED:
+            return Wait("undo")
         if run.state == BLOCKED and (blocker := self._transitions.blocker_of(run)):
             return Wait("key", run_id=blocker.id)
         if run.state == READY:
@@ -253,6 +369,34 @@ class Scheduler:
             if now < self._totals.throttled_until:
                 return Wait("throttle", self._totals.throttled_until)
         return Wait("slot")
+
+    def _finish_undoing(self, run: RunState, ending: Ending, now: float) -> None:
+        """The end of a closing run's attempt. Only a crash of it counts as one."""
+        has_crashed = ending.outcome is Outcome.FAILED
+        run.attempts -= not has_crashed
+        run.attempts_lost_to_crashes += ending.lost_to_crash
+        if ending.outcome is Outcome.COMPLETED or (has_crashed and ending.wait is None):
+            run.has_undo = False
+            note_not_undone(run, *ending.not_undone)
+            if has_crashed:
+                note_not_undone(run, f"its steps: {ending.error}")
+        self._trees.go_on_closing(run, now)
+
+    def _accept_child(self, child: RunState, limits: PendingLimits, now: float) -> None:
+        assert child.parent is not None
+        if self._totals.bytes + child.bytes <= limits.for_own_runs().bytes:
+            self.accept_unclassified(child, now)
+            return
+        why = "children and follow-ups have filled the queue to twice `max_pending_bytes`"
+        refusal = Ended(
+            child.parent.run_id, child.parent.key, child.id, "agent.ambient.queue_full", why
+        )
+        self._table.send(child.parent.queue, refusal)
+
+    def _pass_over_signals(self, run: RunState) -> None:
+        """A signal that came at the same time as the run, but before it, is not for it."""
+        if run.parent is None:
+            run.signals_since = math.nextafter(self._totals.last_signal, math.inf)
 
     def _wake(self, run: RunState, now: float) -> None:
         if run.state == DELAYED:

@@ -8,9 +8,10 @@ A run passes over those that do not apply. From RUNNING it can also go back::
 
     after a failure or a Defer    ─▶ SLEEPING
     at a shutdown                 ─▶ READY
-    to wait for a person          ─▶ SUSPENDED ─▶ RESUMED ─▶ RUNNING
+    when unloaded during a wait   ─▶ SUSPENDED ─▶ RESUMED ─▶ RUNNING
 
-Any open run can become CANCELLED, and one that waits can become SKIPPED.
+Any open run can become CANCELLED, and one that waits can become SKIPPED. A run that has children
+or steps to undo passes through SUSPENDED and RESUMED on its way to any end: see ``trees.py``.
 """
 
 import enum
@@ -22,6 +23,7 @@ import attrs
 
 from ..events import TriggerEvent
 from ..events.ids import new_run_id
+from .signals import SignalState
 
 # Plain strings, not an enum: they are compared and hashed a dozen times for every run.
 NEW: Final = "new"  # not in a queue yet
@@ -30,9 +32,9 @@ DELAYED: Final = "delayed"  # submitted for later: it stands in no line yet
 BLOCKED: Final = "blocked"  # behind another run of its key or its session
 SLEEPING: Final = "sleeping"  # first in its lines, until `not_before`
 READY: Final = "ready"  # waits for a slot, a throttle or its tenant's turn
-RESUMED: Final = "resumed"  # its answer has come: it waits for a slot and nothing else
+RESUMED: Final = "resumed"  # what it waited for has come: it waits for a slot and nothing else
 RUNNING: Final = "running"
-SUSPENDED: Final = "suspended"  # waits for an answer, until `not_before` at the latest
+SUSPENDED: Final = "suspended"  # unloaded, until `not_before` at the latest, which may be infinite
 COMPLETED: Final = "completed"
 DEAD: Final = "dead"
 CANCELLED: Final = "cancelled"
@@ -56,6 +58,7 @@ BACKLOG: Final = frozenset({INCOMING, BLOCKED, SLEEPING, READY})
 """The states that count against ``max_pending``."""
 
 # Why a run was skipped, cancelled or stopped. These are stored, and shown to users.
+SIGNALLED: Final = "its trigger was a signal"
 FILTERED: Final = "it was filtered out"
 KEY_BUSY: Final = "its key was busy"
 MERGED: Final = "it gave way to a newer trigger"
@@ -65,6 +68,10 @@ BY_WRAPPER: Final = "cancelled by a wrap_runs scope"
 DISCARDED: Final = "discarded as a dead letter"
 SHUTDOWN: Final = "its ambient agent stopped"
 LEASE_LOST: Final = "its lease was lost"
+UNLOADED: Final = "unloaded while it waits"
+PARENT_CANCELLED: Final = "the call that started it was cancelled"
+PARENT_UNDONE: Final = "undone with its parent"
+DEADLOCK: Final = "it stood in line behind a run that waits for it"
 
 SUBMITTED: Final = "submit"
 """The source of every submitted trigger."""
@@ -73,6 +80,19 @@ SUSPECT_AFTER: Final = 3
 """After this many crashes of its worker, a run is kept from others, to see if it causes them."""
 MAX_FREE_CRASHES: Final = 10
 """After this many, a crash counts as a failed attempt even if the run was never alone."""
+
+
+class Parent(NamedTuple):
+    """Where a child belongs. A queue's address is its name in a store, or itself in memory."""
+
+    queue: Any
+    run_id: str
+    key: str  # of the parent's entry for this child
+    ancestors: Sequence[str] = ()  # their ids, from the root to the parent
+    # The keys and sessions that they hold, each as its queue, kind, name and holder.
+    held: Sequence[Sequence[Any]] = ()
+    # Maps "kind:name" to its holder, for those of them that are in the child's own queue.
+    lent: dict[str, str] | None = None
 
 
 @attrs.define(eq=False)
@@ -104,16 +124,32 @@ class RunState:
 
     attempts: int = 0
     attempts_lost_to_crashes: int = 0  # their worker crashed, perhaps for another run's fault
-    deferrals: int = 0  # how many deferred attempts submitted follow-ups
-    follow_ups: dict[str, str] | None = None  # their ids: see `runtime/follow_ups.py`
     worker: str | None = None
     lease: int | None = None
     lease_until: float | None = None
     stop: str | None = None  # it is running, and has been asked to stop for this reason
     asked: bool = False  # it has approvals
     causes: Sequence[str] = ()  # the traces of the latest decisions on those
-    answered: bool = False  # an answer came while it was running
+    idle: bool = False  # it is running, but has given up its slot to wait
     awaited: bool = False  # a process waits for its result, so a store announces its end
+
+    has_journal: bool = False
+    has_entries: bool = False  # its code has made a step or a wait
+    has_undo: bool = False  # a step of it, or of a completed child, would have to be undone
+    revision: int = 0  # counts what the queue has had to tell its code
+    woken_at_revision: int = 0  # the latest that its code may have been waiting for
+    signals_since: float | None = None  # in place of `accepted_at`
+    awaits_signals: bool = False
+    submitted_by: Sequence[str] = ()  # the run that submitted it, and that run's ancestors
+
+    # See `trees.py`.
+    parent: Parent | None = None
+    open_children: int = 0
+    open_in_maps: dict[str, int] | None = None  # by the key of each `map`
+    ending: str | None = None  # the state that it takes once it has closed
+    not_undone: Sequence[str] = ()
+    last_error: str | None = None  # of a child, for its parent
+    probed_for: str | None = None  # the last call whose child, blocked by this run, sent a probe
 
     accepted_at: float = 0.0
     started_at: float | None = None
@@ -127,11 +163,16 @@ class RunState:
     # A store has these in other tables, and fills them in only when they are needed.
     triggers: tuple[TriggerEvent, ...] = ()
     failures: "tuple[FailedAttempt, ...]" = ()
+    signal: SignalState | None = None  # what its trigger is instead of a run
     joined: "RunState | None" = None  # the batch that took this run's trigger over
 
     @property
     def attempts_that_count(self) -> int:
         return self.attempts - self.attempts_lost_to_crashes
+
+    @property
+    def first_signal_time(self) -> float:
+        return self.accepted_at if self.signals_since is None else self.signals_since
 
     def take_labels(self, other: "RunState") -> None:
         self.key, self.session, self.tenant = other.key, other.session, other.tenant
@@ -141,6 +182,16 @@ class RunState:
             other.unclassified,
             other.note,
         )
+
+
+def why_no_result(
+    run_id: str, status: str, note: str | None, last_error: str | None
+) -> tuple[str, str] | None:
+    """The code and the message of the error that waiting for a finished run raises, if any."""
+    if status != COMPLETED:
+        why = note or last_error or ""
+        return f"run.{status}", f"run {run_id} is {status}: {why}".removesuffix(": ")
+    return None if note is None else ("run.bad_result", f"run {run_id} completed, but {note}")
 
 
 def has_lost_worker(run: RunState, now: float) -> bool:
@@ -171,13 +222,14 @@ class Ending:
 
     outcome: Outcome
     result: str | None = None  # as JSON
-    wait: float | None = None  # seconds until the retry, the deferral's end or the expiry
-    reason: str | None = None  # what a deferred run waits for
+    wait: float | None = None  # seconds until the retry, the deferral's end or the first timeout
+    reason: str | None = None  # what a deferred or suspended run waits for
     note: str | None = None  # why a cancel is final, or why the result was not kept
     error: str | None = None
     traceback: str = ""
     lost_to_crash: bool = False
-    follow_ups: dict[str, str] | None = None  # what a deferred attempt submitted
+    revision: int = 0  # of a suspended run, as its attempt last saw it
+    not_undone: Sequence[str] = ()  # from the attempt that undid its steps
 
 
 class Transition(NamedTuple):
@@ -201,7 +253,8 @@ def after_attempt(run: RunState, ending: Ending) -> Transition:
     if outcome is Outcome.DEFERRED:
         return Transition(SLEEPING, costs_attempt=False, reason=ending.reason)
     if outcome is Outcome.SUSPENDED:
-        return Transition(RESUMED if run.answered else SUSPENDED, False, "approval")
+        has_news = run.woken_at_revision > ending.revision
+        return Transition(RESUMED if has_news else SUSPENDED, False, ending.reason)
     return Transition(READY, costs_attempt=False)  # interrupted by a shutdown
 
 

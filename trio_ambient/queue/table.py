@@ -8,11 +8,14 @@ import bisect
 import heapq
 import math
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import attrs
 
 from .approvals import ApprovalState
+from .journal import Entry
+from .messages import Message
+from .signals import SignalName, SignalState
 from .states import NEW, STATUS_OF, FailedAttempt, RunState
 
 Item = TypeVar("Item")
@@ -46,6 +49,10 @@ class Totals:
     ready_without_tenant: int = 0
     turn_without_tenant: int = 0
     latest_time: float = -math.inf  # about the latest that a store's clock has shown
+    wakes: int = 0  # of running runs: by this a store's other workers know to look
+    signals: int = 0
+    signal_bytes: int = 0
+    last_signal: float = -math.inf  # when the latest was sent
 
     def next_ticket(self) -> int:
         self.tickets += 1
@@ -95,7 +102,7 @@ class HeapIndex(Generic[Item]):
         return None
 
 
-class Entry(NamedTuple):
+class WindowEntry(NamedTuple):
     total: int
     amount: int
     at: float
@@ -110,13 +117,13 @@ class Window:
     """
 
     def __init__(self) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[WindowEntry] = []
         self.total = 0
 
     def add(self, amount: int, now: float, per: float) -> None:
         if amount > 0:
             self.total += amount
-            self.entries.append(Entry(self.total, amount, now, now + per))
+            self.entries.append(WindowEntry(self.total, amount, now, now + per))
 
     def free_at(self, limit: int, per: float) -> float:
         """From when less than ``limit`` has been used in the last ``per`` seconds."""
@@ -125,10 +132,10 @@ class Window:
             return -math.inf
         return oldest_that_matters.at + per
 
-    def used_from(self, entry: Entry) -> int:
+    def used_from(self, entry: WindowEntry) -> int:
         return self.total - entry.total + entry.amount
 
-    def first_above(self, total: int) -> Entry | None:
+    def first_above(self, total: int) -> WindowEntry | None:
         index = bisect.bisect_left(self.entries, (total + 1,))
         return self.entries[index] if index < len(self.entries) else None
 
@@ -145,6 +152,10 @@ class RunTable(Protocol):
     ready_without_tenant: Index[RunState]  # by `rank`
     turns: Index[Tenant]  # by `turn`
     throttled: Index[Tenant]  # by `throttled_until`
+
+    @property
+    def address(self) -> Any:
+        """By which other queues' messages find this one."""
 
     def ready(self, tenant: Tenant) -> Index[RunState]: ...
 
@@ -191,3 +202,41 @@ class RunTable(Protocol):
 
     def ended(self, run: RunState) -> None:
         """The run has reached a final state."""
+
+    def reopen(self, run: RunState) -> None:
+        """A run that had ended is about to be open again."""
+
+    def woken(self, run: RunState) -> None:
+        """The run's worker must be told that there is news for it."""
+
+    def run_by_id(self, run_id: str) -> RunState | None: ...
+
+    def result_of(self, run: RunState) -> str | None: ...
+
+    def send(self, address: Any, message: Message) -> None: ...
+
+    def entry(self, run: RunState, key: str) -> Entry | None: ...
+
+    def prefetch_entries(self, run: RunState, keys: Sequence[str]) -> None:
+        """``entry`` is about to be asked for these."""
+
+    def entries_of(self, run: RunState, since: int | None = None) -> Sequence[Entry]:
+        """All of them, or those whose ``revision`` is above ``since``."""
+
+    def put_entry(self, run: RunState, entry: Entry) -> None: ...
+
+    def has_signal(self, tenant: str | None, signal_id: str) -> bool: ...
+
+    def add_signal(self, signal: SignalState) -> None: ...
+
+    def signals(self, name: SignalName, since: float, limit: int) -> Sequence[SignalState]:
+        """The oldest that were sent at ``since`` or later."""
+
+    def drop_signals(self, before: float, limit: int) -> Sequence[int]:
+        """Delete the oldest that no open run could be given. Returns the ``bytes`` of each."""
+
+    def await_signals(self, run: RunState, names: Sequence[SignalName]) -> None:
+        """Replace the names for which ``take_signal_waiters`` gives this run."""
+
+    def take_signal_waiters(self, name: SignalName) -> Sequence[RunState]:
+        """Each is given once, until it awaits the name again."""

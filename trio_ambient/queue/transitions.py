@@ -6,10 +6,14 @@ each other.
 """
 
 from .approvals import withdraw_open
+from .journal import call_of
+from .messages import Ended, Probe
 from .ordering import StartOrder
 from .states import (
     BACKLOG,
     BLOCKED,
+    COMPLETED,
+    DEADLOCK,
     DELAYED,
     FINAL,
     HAS_TIMER,
@@ -19,7 +23,9 @@ from .states import (
     RUNNING,
     SLEEPING,
     STATUS_OF,
+    Parent,
     RunState,
+    why_no_result,
 )
 from .table import KeyQueueName, RunTable
 
@@ -38,7 +44,14 @@ _CHANGES = {
 
 def key_queues_of(run: RunState) -> list[KeyQueueName]:
     named = (("key", run.key), ("session", run.session))
-    return [(kind, name) for kind, name in named if name is not None]
+    lines = [(kind, name) for kind, name in named if name is not None]
+    if run.parent is None or not (lent := run.parent.lent):
+        return lines
+    # Children that need what an ancestor holds take turns in a line of their own.
+    return [
+        (kind, f"{name} in {holder}" if (holder := lent.get(f"{kind}:{name}")) else name)
+        for kind, name in lines
+    ]
 
 
 class Transitions:
@@ -98,6 +111,18 @@ class Transitions:
             self._table.append_to_key_queue(line, run)
         if not self._advance_if_first(run, now):
             self.move(run, BLOCKED, now)
+            if run.parent is not None:
+                self._look_for_deadlock(run, run.parent)
+
+    def set_idle(self, run: RunState, is_idle: bool, now: float) -> None:
+        """A running run that has given up its slot does not count against its tenant's limit."""
+        if run.idle != is_idle and run.tenant is not None:
+            run.idle = is_idle
+            tenant = self._table.tenant(run.tenant)
+            tenant.running += -1 if is_idle else 1
+            self._order.review(tenant, now)
+            if tenant.is_idle:
+                self._table.release(tenant)
 
     def set_timer(self, run: RunState, not_before: float, now: float) -> None:
         """Change when a run that is already in its lines may start."""
@@ -111,14 +136,50 @@ class Transitions:
         if run.position is not None:
             self._leave_key_queues(run, now)
         if run.asked:
-            withdraw_open(self._table.approvals_of(run), now)
+            self.withdraw_approvals(run, now)
+        if run.awaits_signals:
+            run.awaits_signals = False
+            self._table.await_signals(run, ())
+        if run.parent is not None:
+            self._tell_parent(run, run.parent)
         self._table.ended(run)
+
+    def withdraw_approvals(self, run: RunState, now: float) -> None:
+        if run.asked:
+            withdraw_open(self._table.approvals_of(run), now)
 
     def blocker_of(self, run: RunState) -> RunState | None:
         for line in key_queues_of(run):
             if (first := self._table.head_of_key_queue(line)) is not run:
                 return first
         return None
+
+    def _tell_parent(self, run: RunState, parent: Parent) -> None:
+        code, why = why_no_result(run.id, run.state, run.note, run.last_error) or (None, None)
+        is_completed = run.state == COMPLETED
+        ended = Ended(
+            parent.run_id,
+            parent.key,
+            run.id,
+            error_code="run.deadlock" if run.note == DEADLOCK else code,
+            error=why,
+            result=self._table.result_of(run) if is_completed else None,
+            usage=(run.input_tokens, run.output_tokens, run.usd),
+            has_undo=is_completed and run.has_undo,
+            not_undone=run.not_undone,
+        )
+        self._table.send(parent.queue, ended)
+
+    def _look_for_deadlock(self, run: RunState, parent: Parent) -> None:
+        # One probe serves all the children of a `map` that stand behind the same run.
+        call = f"{parent.run_id} {call_of(parent.key)[0]}"
+        for line in key_queues_of(run):
+            first = self._table.head_of_key_queue(line)
+            if first is None or first is run or first.probed_for == call:
+                continue
+            if first.open_children or first.state == BLOCKED:
+                first.probed_for, address = call, self._table.address
+                self._table.send(address, Probe(first.id, address, run.id, parent.ancestors))
 
     def _leave_key_queues(self, run: RunState, now: float) -> None:
         lines = key_queues_of(run)

@@ -1,45 +1,196 @@
-"""Default ids for what a run submits or asks."""
+"""What a run submits: recognizing it at the next attempt, and waiting for its result."""
 
 import hashlib
 import json
 from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import TYPE_CHECKING
 
 import trio
 
-from ..queue.states import RunState
+from .._nursery import open_plain_nursery
+from ..errors import AmbientError
+from ..queue.interface import Due, Queue, Sender
+from ..queue.journal import DONE, FOLLOW_UP, Entry
+from ..queue.records import RunRecord
+from ..queue.states import FINAL, SHUTDOWN, RunState
+from ..values import NotAValue, canonical
+from .handle import FilteredOut, RunHandle
+from .intake import submitted_run
+from .journal import final_error
+from .parts import current_part, run_under_way
+
+if TYPE_CHECKING:
+    from .run import Run
+
+PutSome = Callable[[Sequence[RunState], Due], Awaitable[list[RunHandle]]]
 
 
-class FollowUpIds:
-    """Default ids for what one attempt submits, which the next attempt will give again.
-
-    In a handler's own task, an id comes from the call's position, so a retry may change the
-    payload. Elsewhere the order of calls can vary: tasks interleave, and an agent passes over the
-    steps that it has finished. There the id comes from the payload.
-    """
-
-    def __init__(self, run: RunState, task_that_starts_over: trio.lowlevel.Task | None) -> None:
-        self._run = run
-        self._task = task_that_starts_over
-        self._seen: Counter[str] = Counter()
-        self.by_payload: dict[str, str] = {}  # for each payload, the positional id that it got
-
-    def next(self, queue: str, payload: object) -> str:
-        by_payload = self._count(queue, _spelled(payload))
-        if trio.lowlevel.current_task() is not self._task:
-            return f"{self._run.id}/{by_payload}"
-        # After a `Defer`, positions get new ids. A payload submitted before it keeps its old id.
-        by_position = f"{self._count(queue, '')}/{self._run.deferrals}"
-        self.by_payload[by_payload] = (self._run.follow_ups or {}).get(by_payload, by_position)
-        return f"{self._run.id}/{self.by_payload[by_payload]}"
-
-    def _count(self, queue: str, content: str) -> str:
-        digest = hashlib.blake2s(ascii((queue, content)).encode(), digest_size=8).hexdigest()
-        self._seen[digest] += 1
-        return f"{digest}/{self._seen[digest]}"
+def run_to_submit(queue: str, priority: float | None, payload: object, id: object) -> RunState:
+    """Inside a run, ``id`` defaults to one that the next attempt will give again."""
+    if (caller := run_under_way()) is None:
+        return submitted_run(payload, id, priority)
+    id = default_id(caller, queue, payload) if id is None else id
+    run, parent = submitted_run(payload, id, priority), caller._attempt.run.parent
+    run.submitted_by = [caller.id, *(parent.ancestors if parent else ())]
+    return run
 
 
-def _spelled(payload: object) -> str:
+def default_id(caller: "Run", queue: str, content: object) -> str:
+    """By its content, and by how many equal ones came before."""
+    digest = content_digest(queue, content)
+    caller._submitted[digest] += 1
+    return f"{caller.id}/{digest}/{caller._submitted[digest]}"
+
+
+def content_digest(queue: str, content: object) -> str:
+    """Stored ids and places contain it, so it cannot change."""
     try:
-        return json.dumps(payload, sort_keys=True)
+        spelled = json.dumps(content, sort_keys=True)
     except (TypeError, ValueError, RecursionError):
-        return repr(payload)  # only the in-memory queue takes such a payload
+        try:
+            spelled = canonical(content)
+        except NotAValue:
+            spelled = repr(content)  # only the in-memory queue takes such a payload
+    path = part.path if (part := current_part()) else ""
+    return hashlib.blake2s(ascii((queue + path, spelled)).encode(), digest_size=8).hexdigest()
+
+
+async def put_once(
+    queue: Queue, put_some: PutSome, runs: Sequence[RunState], due: Due
+) -> list[RunHandle]:
+    """``put_some``, but for those that the calling run's journal has.
+
+    A queue remembers ids only for a while, and a run may come back after longer than that.
+    """
+    if (caller := run_under_way()) is None:
+        return await put_some(runs, due)
+    journal = caller._journal
+    keys = [_key_of(caller, queue, run) for run in runs]
+    is_known = keys[0] in journal.entries
+    count = next(
+        (n for n, key in enumerate(keys) if (key in journal.entries) != is_known), len(keys)
+    )
+    if is_known:
+        await trio.lowlevel.checkpoint()
+        return [RunHandle(queue, journal.entries[key].run_id or "") for key in keys[:count]]
+    if caller._search is not None:
+        await caller._search.stop_here()
+    handles = await put_some(runs[:count], due)
+    for key, handle in zip(keys, handles, strict=False):
+        if not isinstance(handle, FilteredOut):
+            journal.put(Entry(key, FOLLOW_UP, status=DONE, run_id=handle.id))
+    return handles
+
+
+def _key_of(caller: "Run", queue: Queue, run: RunState) -> str:
+    id = str(run.triggers[0].id)
+    return id.removeprefix(f"{caller.id}/") if id.startswith(caller.id) else f"id {queue.name} {id}"
+
+
+async def put_unclassified(queue: Queue, runs: Sequence[RunState], due: Due) -> list[RunHandle]:
+    """``Intake.put_some``, for a queue that has no worker in this process."""
+    await trio.lowlevel.checkpoint_if_cancelled()
+    sender = Sender()
+    if (caller := run_under_way()) is not None:
+        sender = Sender(is_own_run=caller._host.queue.name == queue.name, while_full=wait_for_room)
+    return [RunHandle(queue, each) for each in await queue.put(runs, sender, due)]
+
+
+@asynccontextmanager
+async def wait_for_room() -> AsyncIterator[None]:
+    """Entered while a run waits for room in another queue, whose runs may be waiting for ours."""
+    if (caller := run_under_way()) is None:
+        yield
+        return
+    with caller._attempt.consumer.waiting_for_room():
+        async with _without_slot(caller):
+            yield
+
+
+@asynccontextmanager
+async def _without_slot(run: "Run") -> AsyncIterator[None]:
+    part, activity = current_part(), run._activity
+    assert part is not None
+    activity.pins += 1
+    try:
+        with part.waiting():
+            yield
+    finally:
+        activity.pins -= 1
+        if activity.on_change is not None:
+            activity.on_change()
+    activity.change(working=+1)
+    try:
+        await activity.take_slot()
+    finally:
+        activity.change(working=-1)
+
+
+# For each run of this process that waits for others' results: the runs that it waits for.
+_awaited = trio.lowlevel.RunVar[dict[str, Counter[str]] | None]("awaited runs", None)
+
+
+async def wait_for_end(run: "Run", handle: RunHandle) -> RunRecord:
+    """``result()``, inside a run."""
+    if (record := await handle.record()).status in FINAL:
+        return record
+    if (graph := _awaited.get()) is None:
+        _awaited.set(graph := {})
+    parent = run._attempt.run.parent
+    waiters = [run.id, *(parent.ancestors if parent else ())]
+    blocker = record.waiting_for.run_id if record.waiting_for else None
+    awaited = [record.id] if blocker is None else [record.id, blocker]
+    if _needs_what_is_held(run, record) or _leads_to(graph, awaited, waiters):
+        raise final_error(
+            "run.deadlock",
+            f"run {record.id} cannot end before this one, which waits for its result: for work "
+            "that needs the same key, use `call`",
+        )
+    for waiter in waiters:
+        graph.setdefault(waiter, Counter()).update(awaited)
+    try:
+        async with _without_slot(run), open_plain_nursery() as nursery:
+            nursery.start_soon(_let_drain_end, run, handle)
+            record = await handle._final_record()
+            nursery.cancel_scope.cancel()
+    finally:
+        for waiter in waiters:
+            graph[waiter] -= Counter(awaited)
+            if not graph[waiter]:
+                del graph[waiter]
+    return record
+
+
+def _needs_what_is_held(run: "Run", other: RunRecord) -> bool:
+    state = run._attempt.run
+    held = {
+        (run._host.queue.name, "key", state.key),
+        (run._host.queue.name, "session", state.session),
+    }
+    for queue, kind, name, _ in state.parent.held if state.parent else ():
+        held.add((getattr(queue, "name", queue), kind, name))
+    needed = {(other.queue, "key", other.key), (other.queue, "session", other.session_id)}
+    return other.parent_id is None and any(each[2] is not None for each in held & needed)
+
+
+def _leads_to(graph: dict[str, Counter[str]], starts: list[str], goals: list[str]) -> bool:
+    found, seen = list(starts), set(starts)
+    for run_id in found:  # grows as we go
+        found += (new := graph.get(run_id, {}).keys() - seen)
+        seen |= new
+    return not seen.isdisjoint(goals)
+
+
+async def _let_drain_end(run: "Run", handle: RunHandle) -> None:
+    """A drain runs what is awaited, if it can. If not, it puts back the run that waits."""
+    await run._host.draining.wait()
+    with suppress(AmbientError):
+        seen = None
+        while (record := await handle.record()).status not in FINAL:
+            if seen == (seen := (record.status, record.started_at)):
+                run._attempt.stop(SHUTDOWN)
+                return
+            for consumer in run._host.consumers_of(record.queue):
+                await consumer.see_through(record.id)

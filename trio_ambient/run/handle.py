@@ -5,8 +5,9 @@ from typing import Any
 import trio
 
 from ..queue.interface import Queue, RunRef
-from ..queue.records import RunRecord, as_record, result_of
-from ..queue.states import FILTERED, SKIPPED, RunState
+from ..queue.records import RunRecord, Step, as_record, result_of
+from ..queue.states import FILTERED, SIGNALLED, SKIPPED, RunState
+from .parts import run_under_way
 
 
 class RunHandle:
@@ -30,9 +31,16 @@ class RunHandle:
         """Wait, through retries and suspensions, for what the run gives.
 
         Raises ``run.dead``, ``run.cancelled`` or ``run.skipped`` if it did not complete.
-        Cancelling the wait leaves the run alone.
+        Cancelling the wait leaves the run alone. Inside another run, it gives up that run's slot,
+        and raises ``run.deadlock`` if the two would wait for each other.
         """
+        if (caller := run_under_way()) is not None:
+            return result_of(await caller._wait_for_end(self))
         return result_of(await self._final_record())
+
+    async def steps(self) -> list[Step]:
+        """The run's steps and waits so far, in the order in which they began."""
+        return await self._queue.steps_of(self._run)
 
     async def cancel(self) -> bool:
         """Cancel the run for good. True if it had not ended; it may still be cleaning up.
@@ -55,7 +63,7 @@ class RunHandle:
 
 
 class FilteredOut(RunHandle):
-    """The handle of a trigger that ``accept`` refused, which no queue keeps."""
+    """The handle of a trigger that ``accept`` refused, or that was a signal. It has no run."""
 
     __slots__ = ()
     _run: RunState
@@ -63,11 +71,15 @@ class FilteredOut(RunHandle):
     async def record(self) -> RunRecord:
         await trio.lowlevel.checkpoint()
         run = self._run
-        run.state, run.note = SKIPPED, FILTERED
+        run.state, run.note = SKIPPED, SIGNALLED if run.signal else FILTERED
         run.accepted_at = run.finished_at = run.triggers[0].received_at.timestamp()
         return as_record(run, self._queue.name, None)
 
     _final_record = record
+
+    async def steps(self) -> list[Step]:
+        await trio.lowlevel.checkpoint()
+        return []
 
     async def cancel(self) -> bool:
         await trio.lowlevel.checkpoint()

@@ -3,21 +3,25 @@
 import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import datetime
-from itertools import islice
+from itertools import islice, takewhile
 
+import attrs
 import trio
 from trio.lowlevel import cancel_shielded_checkpoint, checkpoint, checkpoint_if_cancelled
 
 from ..causes import CAUSE_HEADER, current_cause
-from ..errors import IntakeClosed
+from ..errors import AmbientError, IntakeClosed
 from ..events import TriggerEvent
 from ..queue.classifier import checked_priority
 from ..queue.interface import NOW, Commit, Consumer, ConsumerTerms, Due, Queue, Sender
+from ..queue.signals import SignalState
 from ..queue.states import SUBMITTED, RunState, new_run
 from .handle import FilteredOut, RunHandle
 
 MAX_AT_ONCE = 256
 """How many triggers go into a queue between two checkpoints, or in one commit."""
+
+_SIGNAL_RETRY_SECONDS = 1.0
 
 
 class Intake:
@@ -55,6 +59,8 @@ class Intake:
         if self.sender.closed:
             raise IntakeClosed
         if self._classify is not None and not self._classify(run):
+            if run.signal is not None:
+                return await self._send_as_signal(run, run.signal)
             handle = self._filter_out(run)
         elif (accepted := self._consumer.put_nowait(run, self.sender, due)) is not None:
             handle = RunHandle(self._queue, accepted)
@@ -80,6 +86,12 @@ class Intake:
             raise IntakeClosed
         runs = runs[: max(self.room, 1)]
         kept = runs if self._classify is None else list(filter(self._classify, runs))
+        if len(kept) < len(runs):
+            # A signal goes by itself, and after the runs that came before it.
+            if runs[0].signal is not None:
+                return [await self._send_as_signal(runs[0], runs[0].signal)]
+            runs = list(takewhile(lambda run: run.signal is None, runs))
+            kept = [run for run in kept if run in runs]
         if not kept:
             await cancel_shielded_checkpoint()
         found = await self._consumer.put(kept, self.sender, due) if kept else ()
@@ -97,6 +109,19 @@ class Intake:
         while self._commits:
             await self._flushers.park()
 
+    async def _send_as_signal(self, run: RunState, signal: SignalState) -> RunHandle:
+        with self.sender.waiting():
+            while True:
+                try:
+                    await self._queue.put_signal(signal)
+                except AmbientError as error:
+                    may_pass = error.code in ("agent.ambient.queue_full", "store.unavailable")
+                    if not may_pass or self.sender.can_refuse or self.sender.closed:
+                        raise
+                    await trio.sleep(_SIGNAL_RETRY_SECONDS)
+                else:
+                    return FilteredOut(self._queue, run)
+
     def _filter_out(self, run: RunState) -> RunHandle:
         self._counters.count_filtered(run)
         return FilteredOut(self._queue, run)
@@ -106,7 +131,8 @@ class Intake:
         if self.sender.closed:
             raise IntakeClosed
         if self._classify is not None and not self._classify(run):
-            handle = self._filter_out(run)
+            signal = run.signal
+            handle = await self._send_as_signal(run, signal) if signal else self._filter_out(run)
             await commit()
             return handle
         self._commits += 1
@@ -127,6 +153,12 @@ def submitted_run(payload: object, id: object, priority: float | None) -> RunSta
     run = new_run(trigger, False)  # a repeated id always leads to the first run, even a dead one
     if priority is not None:
         run.head_start = checked_priority(priority)
+    return run
+
+
+def child_run(payload: object) -> RunState:
+    run = submitted_run(payload, None, None)
+    run.triggers = (attrs.evolve(run.triggers[0], id=run.id),)
     return run
 
 

@@ -8,7 +8,7 @@ from attrs.validators import ge, instance_of
 
 from .._callbacks import check_not_async, plain_result
 from .._nursery import leaves
-from ..errors import retry_advice
+from ..errors import StepFailed, retry_advice
 
 ErrorTypes = type[Exception] | tuple[type[Exception], ...]
 
@@ -65,6 +65,11 @@ class Retry:
         if self.on is Exception:
             # The default retries all but SystemExit, even a stray asyncio.CancelledError.
             return not isinstance(error, SystemExit)
+        if isinstance(error, StepFailed) and error.__cause__ is not None:
+            if any(map(self._chooses, leaves(error.__cause__))):
+                return True
+            if not isinstance(self.on, type | tuple):
+                return False  # a predicate is shown only the cause
         if isinstance(self.on, type | tuple):
             return isinstance(error, self.on)
         return plain_result(self.on(error), "on")

@@ -1,50 +1,57 @@
 """One attempt at one run, as its own code sees it."""
 
-from collections.abc import Sequence
-from contextvars import ContextVar
-from datetime import datetime
-from typing import Any
+import math
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable
+from datetime import datetime, timedelta
+from functools import cached_property
+from typing import Any, TypeVar, TypeVarTuple
 
-import attrs
 import trio
 
-from ..agents.approver import WEEK, current_approver, current_call, refusal_of
-from ..agents.questions import note_asking, record_question
-from ..agents.turn import as_event
-from ..errors import AmbientError, Suspend, advise_retry
+from .._nursery import leaves
+from ..errors import AmbientError
 from ..events import Event, TriggerEvent
-from ..queue.approvals import APPROVED, OPEN
-from ..queue.interface import Attempt, Due, Queue, Sender
-from ..queue.states import RunState
-from .follow_ups import FollowUpIds
+from ..events.event import as_event
+from ..queue.interface import Attempt
+from ..queue.journal import Question
+from ..queue.records import RunRecord
+from ..queue.states import LEASE_LOST, SHUTDOWN, UNLOADED
+from . import asking, children, follow_ups, signals, steps, waits
+from .calls import Replay
 from .handle import RunHandle
-from .intake import Intake, checked_due, submitted_run
-from .outputs import Outputs, RunOutput
+from .host import Host
+from .intake import checked_due
+from .journal import Journal
+from .outputs import RunOutput
+from .parts import Activity, Part, active_run, current_part
+from .retry import Retry
+from .undo import UndoSearch
 
-
-@attrs.frozen(eq=False)
-class Host:
-    """What all the runs of one running ambient agent share."""
-
-    name: str
-    owner: object  # the ambient agent
-    queue: Queue
-    outputs: Outputs
-    follow_ups: Intake
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 
 class Run:
-    """What ``current_run()`` gives. ``attempt`` counts from 1."""
+    """What ``current_run()`` gives. ``attempt`` counts from 1.
 
-    # Defaults, so that making a run sets only what differs.
+    A run that stops and starts again runs its code from the top. ``step``, ``sleep``, ``wait_for``,
+    ``call`` and ``map`` then give what they gave before. Each is found by its ``name``, which one
+    task may use again and two may not. If one is cancelled, a replay waits for that cancel too.
+    """
+
+    # Defaults, so that making a run sets only what differs. The rest is made on first use.
     _output: Any = None
     _text: Any = None
-    _follow_up_ids: FollowUpIds | None = None
-    _task_that_starts_over: trio.lowlevel.Task | None = None  # see `FollowUpIds`
+    _timeout: trio.CancelScope | None = None
+    _inner_scope: trio.CancelScope | None = None  # inside the timeout and the wrappers
+    _fault: AmbientError | None = None
+    _search: UndoSearch | None = None  # set in the attempt that undoes its steps
 
-    def __init__(self, attempt: Attempt, host: Host) -> None:
+    def __init__(self, attempt: Attempt, host: Host, task: trio.lowlevel.Task) -> None:
         self._attempt = attempt
         self._host = host
+        self._task = task
         self.attempt = attempt.number
 
     @property
@@ -70,6 +77,67 @@ class Run:
     def tenant(self) -> str | None:
         return self._attempt.run.tenant
 
+    @property
+    def step_id(self) -> str:
+        """Inside a step, its idempotency key: the same at every try, until the step is undone."""
+        if (part := current_part()) is None or part.step_id is None:
+            raise AmbientError("run.no_current_step", "step_id was read outside a step")
+        return part.step_id
+
+    async def step(
+        self,
+        name: str,
+        fn: Callable[[*Args], Awaitable[T]],
+        *args: *Args,
+        retry: Retry | None = None,
+        timeout: float | timedelta | None = None,
+        undo: Callable[[T], Awaitable[object]] | None = None,
+        repeatable: bool = True,
+    ) -> T:
+        """``await fn(*args)``, once. Its result is committed, and a replay is given that.
+
+        An error of ``fn``, or its ``timeout``, is raised as ``StepFailed`` after the ``retry``.
+        If the run is cancelled or becomes a dead letter, ``await undo(result)`` is called. A cancel
+        waits up to 30 s for a step that has one. A step that was interrupted runs again, unless it
+        is not ``repeatable``: then it raises ``StepFailed``.
+        """
+        options = steps.checked_options(fn, retry, timeout, undo, repeatable)
+        result: T = await steps.step(self, name, options, args)
+        return result
+
+    async def sleep(self, name: str, duration: float | timedelta | datetime) -> None:
+        """Wait for a while, or until a time, holding no slot. A restart does not start it anew."""
+        await waits.sleep(self, name, duration)
+
+    async def wait_for(
+        self,
+        name: str,
+        *names: str,
+        timeout: float | timedelta | None = None,
+        since: datetime | None = None,
+    ) -> signals.Signal | None:
+        """The oldest signal of these names that this run has not had, or ``None`` at the timeout.
+
+        Signals count from ``since``, or else from when the run, or its root, was accepted.
+        If cancelled, the run has not had the signal.
+        """
+        return await signals.wait_for(self, (name, *names), timeout, since)
+
+    async def call(self, name: str, payload: Any, *, to: object = None) -> Any:
+        """Run a child, and give its result. Cancelling cancels the child, wherever it is.
+
+        ``to`` is an ambient agent or a ``StoreQueue`` of the same store: by default, the run's own.
+        Raises ``run.dead``, ``run.cancelled`` or ``run.skipped`` if the child does not complete.
+        """
+        return await children.call(self, name, payload, to)
+
+    async def map(self, name: str, payloads: Iterable[Any], *, to: object = None) -> list[Any]:
+        """``call`` for each payload at once, with the results in order.
+
+        If one child does not complete, the rest are cancelled and its error is raised.
+        """
+        return await children.map_(self, name, payloads, to)
+
     async def emit(self, item: Event | str) -> None:
         """Send an event to the outputs, and to no session. If cancelled, it was not sent."""
         event = item
@@ -77,7 +145,7 @@ class Run:
             event = as_event(item, self._host.name, self.id, None)
         if not event.partial:
             self._note_answer(event)
-        if self._host.outputs.wanted:
+        if self._host.outputs.wanted and not self._is_repeating():
             await self._host.outputs.send(
                 RunOutput(self.trigger, event, None, self.attempt, None, self.id)
             )
@@ -99,40 +167,86 @@ class Run:
         have been, and its id absorbs the next attempt's.
         """
         due = checked_due(delay, at)
-        id = self._next_follow_up_id(self._host.queue.name, payload) if id is None else id
-        return await self._host.follow_ups.put(submitted_run(payload, id, priority), due)
+        queue, put_some = self._host.queue, self._host.follow_ups.put_some
+        run = follow_ups.run_to_submit(queue.name, priority, payload, id)
+        return (await follow_ups.put_once(queue, put_some, [run], due))[0]
 
-    async def ask(self, question: Any, *, timeout: float = WEEK) -> Any:
-        """Ask a person, and give their answer. The run is suspended meanwhile.
+    async def ask(self, question: Any, *, timeout: float | timedelta = asking.WEEK) -> Any:
+        """Ask a person, and give their answer. The run holds no slot meanwhile.
 
-        The code that asks then runs again from its start, and this call gives the recorded answer.
-        Raises ``approval.rejected`` or ``approval.expired``. If cancelled, the question may be
-        open, and the next attempt finds it.
+        Raises ``approval.rejected`` or ``approval.expired``. If the run's own code cancels this,
+        the question is withdrawn.
         """
-        approver = current_approver.get()
-        assert approver is not None
-        place = self._next_follow_up_id("?", question)
-        await note_asking(True)
-        try:
-            approval, seconds = await approver.request(place, timeout=timeout, question=question)
-            await record_question(approval)
-        except Exception:
-            await note_asking(False)
-            raise
-        if approval.status == OPEN:
-            raise Suspend(seconds)
-        await note_asking(False)
-        if approval.status != APPROVED:
-            # Another attempt would only be given the same decision.
-            raise advise_retry(
-                AmbientError(f"approval.{approval.status}", refusal_of(approval)), permanent=True
-            )
-        return approval.answer
+        return await asking.ask(self, question, timeout)
 
-    def _next_follow_up_id(self, queue: str, payload: object) -> str:
-        if self._follow_up_ids is None:
-            self._follow_up_ids = FollowUpIds(self._attempt.run, self._task_that_starts_over)
-        return self._follow_up_ids.next(queue + current_call.get(), payload)
+    @cached_property
+    def _journal(self) -> Journal:
+        return Journal(self._attempt)
+
+    @cached_property
+    def _replay(self) -> Replay:
+        return Replay(self._journal.entries.values())
+
+    @cached_property
+    def _activity(self) -> Activity:
+        return Activity(self._attempt, self._timeout)
+
+    @cached_property
+    def _root(self) -> Part:
+        root = Part(self._activity, None, "", None)
+        root.task = self._task
+        return root
+
+    @cached_property
+    def _waits(self) -> waits.Waits:
+        return waits.Waits(self)
+
+    @cached_property
+    def _signals_had(self) -> signals.SignalsHad:
+        return signals.SignalsHad(self)
+
+    @cached_property
+    def _submitted(self) -> Counter[str]:
+        return Counter()
+
+    async def _load_journal(self) -> None:
+        self._journal.absorb(await self._attempt.consumer.news(self._attempt, Question(None)))
+
+    async def _wait_for_end(self, handle: RunHandle) -> RunRecord:
+        return await follow_ups.wait_for_end(self, handle)
+
+    def _is_being_put_back(self) -> bool:
+        """Whether it has been cancelled only to go on later, or elsewhere."""
+        return self._host.is_stopping or self._attempt.stopped in (UNLOADED, LEASE_LOST, SHUTDOWN)
+
+    def _was_cancelled_by_own_code(self, error: BaseException) -> bool:
+        if self._is_being_put_back() or self._search is not None or self._fault is not None:
+            return False
+        return any(isinstance(each, trio.Cancelled) for each in leaves(error))
+
+    def _own_deadline(self) -> float:
+        """The nearest that the run's own code has set around the caller."""
+        if abs(deadline := trio.current_effective_deadline()) == math.inf:
+            return deadline
+        scope = self._inner_scope or self._attempt.scope
+        scope.shield = True  # only for this instant: it hides the deadlines further out
+        deadline = trio.current_effective_deadline()
+        scope.shield = False
+        return deadline
+
+    def _is_repeating(self) -> bool:
+        """Whether an earlier attempt got past the caller, and so has emitted what it now does."""
+        if self._search is not None or not self._attempt.run.has_entries:
+            return self._search is not None
+        part = current_part()
+        return part is not None and part.is_alone() and bool(self._replay.line(part.path).unreached)
+
+    def _fail_for_good(self, fault: AmbientError) -> AmbientError:
+        """End the attempt with this error, whatever its code catches."""
+        if self._search is None:
+            self._fault = self._fault or fault
+            self._attempt.scope.cancel(fault.message)
+        return fault
 
     def _note_answer(self, event: Event) -> None:
         if event.output is None:
@@ -148,33 +262,9 @@ class Run:
         return self._text if self._output is None else self._output
 
 
-active_run: ContextVar[Run | None] = ContextVar("active_run", default=None)
-
-
 def current_run() -> Run:
     """The run that the calling handler, invoker, agent or tool is part of."""
     run = active_run.get()
     if run is None:
         raise AmbientError("agent.ambient.no_current_run", "current_run() was called outside a run")
     return run
-
-
-def run_under_way() -> Run | None:
-    """The run that the calling task is part of, unless its attempt has ended."""
-    run = active_run.get()
-    return None if run is None or run._attempt.outcome is not None else run
-
-
-def run_to_submit(queue: str, priority: float | None, payload: object, id: object) -> RunState:
-    """Inside a run, ``id`` defaults to one that the next attempt will give again."""
-    if id is None and (run := run_under_way()) is not None:
-        id = run._next_follow_up_id(queue, payload)
-    return submitted_run(payload, id, priority)
-
-
-async def put_unclassified(queue: Queue, runs: Sequence[RunState], due: Due) -> list[RunHandle]:
-    """``Intake.put_some``, for a queue that has no worker in this process."""
-    await trio.lowlevel.checkpoint_if_cancelled()
-    caller = run_under_way()
-    sender = Sender(is_own_run=caller is not None and caller._host.queue.name == queue.name)
-    return [RunHandle(queue, each) for each in await queue.put(runs, sender, due)]

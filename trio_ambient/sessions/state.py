@@ -71,6 +71,11 @@ class State(MutableMapping[str, Any]):
         actions = attrs.evolve(event.actions, state_delta=change.state_delta)
         return attrs.evolve(event, actions=actions)
 
+    def discard_unsaved(self) -> None:
+        """An earlier attempt made these changes, and stored them."""
+        self._unsaved.clear()
+        self._being_saved.clear()
+
     def mark_saved(self) -> None:
         """The event from ``load_onto`` was stored. Keys set again since then stay unsaved."""
         while self._being_saved:

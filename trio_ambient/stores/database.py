@@ -13,7 +13,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import datetime
 from typing import Any, TypeVar
@@ -112,6 +112,8 @@ class QueueNotice:
     origin: object = None
     ended: Sequence[RunState] = ()
     stopping: Sequence[RunState] = ()
+    woken: Sequence[RunState] = ()
+    sent_to: Mapping[str, str] = attrs.Factory(dict)  # the queues that have messages, by topic
 
 
 OnNotice = Callable[[QueueNotice | None], None]
@@ -152,6 +154,8 @@ class Notices:
         for listener, topic in self._listeners.items():
             if topic == notice.topic:
                 listener(notice)
+            elif topic in notice.sent_to:
+                listener(None)
         for run in notice.ended if self._awaited else ():
             self._wake(run.id)
 

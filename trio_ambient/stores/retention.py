@@ -5,21 +5,22 @@ from functools import partial
 
 import trio
 
-from ..queue.records import PER_TRIGGER_PREFIX
 from .drivers.driver import Transaction
 from .queue.changes import Operation, QueueChange
 from .queue.client import QueueClient
+from .queue.deleting import delete_runs
 from .queue.records import locate
 from .queue.rows import QueueName
 from .queue.settings import RECORDED_EVERY_SECONDS, QueueSettings, record
-from .session_rows import EXPIRES_AFTER_RUN, EXPIRES_BY_AGE
+from .session_rows import EXPIRES_BY_AGE
 from .text import name, readable
 
 _STEP = 500
 
 _EXPIRED_RUNS = f"""
 SELECT number, id, state FROM ambient_runs $indexed_by_ambient_runs_expiry
-WHERE queue = ? AND finished_at < ? AND state <> 'dead' ORDER BY finished_at LIMIT {_STEP}
+WHERE queue = ? AND finished_at < ? AND state <> 'dead' AND parent_id IS NULL
+ORDER BY finished_at LIMIT {_STEP}
 """
 _EXPIRED_SESSIONS = f"""
 SELECT ref, address FROM ambient_sessions $indexed_by_ambient_sessions_age
@@ -81,22 +82,10 @@ def prune_sessions(tx: Transaction, retention: float) -> bool:
 
 
 def _prune_runs(change: QueueChange, retention: float) -> bool:
-    """Dead letters never expire: a person decides."""
-    tx = change.tx
-    if not (expired := tx.all(_EXPIRED_RUNS, change.queue.stored, change.now - retention)):
-        return False
-    numbers = [number for number, _, _ in expired]
-    change.table.forget_runs(numbers)
-    for table in ("run_triggers", "failures", "approvals"):
-        tx.run(f"DELETE FROM ambient_{table} WHERE run $in_list", numbers)
-    tx.run("DELETE FROM ambient_runs WHERE number $in_list", numbers)
-    for _, _, state in expired:
-        change.table.totals.counts[state] -= 1
-    theirs = f"SELECT ref FROM ambient_sessions WHERE id = ? AND per_trigger = {EXPIRES_AFTER_RUN}"
-    if found := tx.select_each(theirs, [(PER_TRIGGER_PREFIX + id,) for _, id, _ in expired]):
-        release = f"UPDATE ambient_sessions SET per_trigger = {EXPIRES_BY_AGE} WHERE ref $in_list"
-        tx.run(release, [ref for (ref,) in found])
-    return len(expired) == _STEP
+    """A child goes with its parent. Dead letters never expire: a person decides."""
+    before = change.now - retention
+    delete_runs(change, expired := change.tx.all(_EXPIRED_RUNS, change.queue.stored, before))
+    return _STEP in (len(expired), change.scheduler.drop_signals(before, _STEP))
 
 
 def _prune_windows(tx: Transaction, retention: float) -> bool:

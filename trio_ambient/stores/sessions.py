@@ -10,7 +10,7 @@ import trio
 from ..errors import AmbientError
 from ..events import Event, wire
 from ..queue.records import PER_TRIGGER_PREFIX, session_id_of
-from ..run.run import active_run
+from ..run.parts import active_run
 from ..sessions.session import Owner, Session, record, storable
 from . import session_rows
 from .database import Database, DatabaseRequest, alone

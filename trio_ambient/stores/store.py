@@ -112,6 +112,7 @@ class Store:
         before: int | None = None,
         limit: int = 50,
         brief: bool = False,
+        parent_id: str | None = None,
     ) -> RunPage:
         """A page of the runs that pass every filter, newest first, with numbers below ``before``.
 
@@ -119,7 +120,9 @@ class Store:
         digits of a run's id. ``brief`` is for a list: a long payload or result may be cut to a
         text, and a trigger is sure to have only its ``source`` and ``id``.
         """
-        search = Search(status, source, key, tenant, trigger_id, before, limit, short_id, brief)
+        search = Search(
+            status, source, key, tenant, trigger_id, before, limit, short_id, brief, parent_id
+        )
         return await self._one_or_all(queue).search(search)
 
     async def dead_letters(self, *, queue: str | None = None) -> list[int]:

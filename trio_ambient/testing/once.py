@@ -9,7 +9,7 @@ import trio
 
 from .._nursery import open_plain_nursery, unwrap
 from ..ambient import AmbientAgent
-from ..errors import AmbientError, Suspend
+from ..errors import AmbientError
 from ..events import TriggerEvent
 from ..options import MAX_PENDING, MAX_PENDING_BYTES, MAX_REMEMBERED
 from ..queue.admission import PendingLimits
@@ -17,7 +17,7 @@ from ..queue.flow import Flow
 from ..queue.interface import RunRef
 from ..queue.memory.queue import MemoryQueue
 from ..queue.records import RunRecord, result_of
-from ..queue.states import SUBMITTED
+from ..queue.states import SUBMITTED, UNLOADED
 from ..queue.statistics import Counters
 from ..run.outputs import Outputs
 from ..run.run import Run
@@ -89,7 +89,7 @@ async def run_once(ambient: AmbientAgent, payload: Any) -> Any:
             await ended.wait()
         record = await handle.record()
         nursery.cancel_scope.cancel()
-    if raised and isinstance(raised[0], Suspend):
+    if first and first[0]._attempt.stopped == UNLOADED:
         raise AmbientError("run.suspended", "the run is waiting for a person")
     if raised and not isinstance(raised[0], trio.Cancelled):
         raise raised[0]

@@ -1,6 +1,5 @@
 """One attempt: its work, in a cancel scope of its own, and then its ending."""
 
-import json
 import logging
 import math
 import traceback
@@ -12,7 +11,6 @@ import trio
 
 from .._containment import Contained, end_abandoned_nurseries
 from .._nursery import leaves, unwrap
-from ..agents.steering import steering_error
 from ..errors import (
     AmbientError,
     Defer,
@@ -23,11 +21,18 @@ from ..errors import (
 )
 from ..queue.classifier import Classifier
 from ..queue.interface import Attempt
-from ..queue.states import BY_WRAPPER, Ending, Outcome
+from ..queue.states import BY_WRAPPER, UNLOADED, Ending, Outcome
 from ..queue.statistics import Counters, describe
+from ..run.asking import start_new_round
+from ..run.host import Host
+from ..run.journal import final_error
 from ..run.outputs import RunOutput
+from ..run.parts import active_run
 from ..run.retry import Retry
-from ..run.run import Host, Run, active_run
+from ..run.run import Run
+from ..run.steering import steering_error
+from ..run.undo import undo_steps
+from ..values import NotAValue, checked_size, to_json
 from .metering import BudgetSpent
 
 logger = logging.getLogger("trio_ambient.runtime")
@@ -37,10 +42,8 @@ Work = Callable[[Run], Awaitable[object]]
 
 RunWrapper = Callable[[Run], AbstractContextManager[object]]
 
-MAX_RESULT_BYTES = 2**20
 _MAX_TRACEBACK = 8000
 _NO_RESULT = Ending(Outcome.COMPLETED)
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 class RunTimedOut(AmbientError, trio.TooSlowError):
@@ -57,29 +60,34 @@ class Attempts:
     wrappers: Sequence[RunWrapper]
     counters: Counters
 
-    async def perform(self, attempt: Attempt) -> bool:
+    async def perform(self, attempt: Attempt, task: trio.lowlevel.Task) -> bool:
         """Do a claimed attempt's work and settle it, whatever happens.
 
         Only a shutdown and Ctrl-C get out. Returns whether the calling task is fit for another
         attempt, which it is not if this one left a nursery open in it.
         """
-        active_run.set(run := Run(attempt, self.host))
+        active_run.set(run := Run(attempt, self.host, task))
         is_plain = not (self.timeout or self.wrappers or attempt.run.unclassified or attempt.error)
         ending = error = None
         try:
             with Contained(attempt.scope):
                 await trio.lowlevel.checkpoint_if_cancelled()
-                result = await (self.work if is_plain else self._work_in_wrappers)(run)
-                ending = _NO_RESULT if result is None else self._completion(attempt, result)
+                if attempt.run.has_journal:
+                    await run._load_journal()
+                if attempt.run.ending is not None:
+                    ending = await undo_steps(run, self.work)
+                else:
+                    result = await (self.work if is_plain else self._work_in_wrappers)(run)
+                    ending = _NO_RESULT if result is None else self._completion(attempt, result)
         except BaseException as raised:
             is_task_sound = not await end_abandoned_nurseries()
             passing, error = _split(raised)
-            last = self._settle(run, self._early_ending(run, error), error)
+            last = self._settle(run, None, error)
             if passing is not None:
                 raise passing from None
         else:
             is_task_sound = True
-            last = self._settle(run, ending or self._early_ending(run, None), None)
+            last = self._settle(run, ending, None)
         if last is not None:
             await self._wait_to_report(last)
         return is_task_sound
@@ -104,7 +112,11 @@ class Attempts:
             raise run._attempt.error
         if run._attempt.run.unclassified:
             self._raise_classification_error(run._attempt)
-        with Contained(trio.move_on_after(self.timeout or math.inf)):
+        run._timeout, run._inner_scope = (
+            trio.move_on_after(self.timeout or math.inf),
+            trio.CancelScope(),
+        )
+        with run._timeout, Contained(run._inner_scope):
             return await self.work(run)
         raise RunTimedOut(
             "agent.ambient.run_timeout", f"the run outlasted its timeout of {self.timeout} s"
@@ -119,12 +131,20 @@ class Attempts:
             f"a function of this trigger raised when it arrived: {attempt.run.note}",
         )
 
-    def _settle(self, run: Run, ending: Ending, error: BaseException | None) -> RunOutput | None:
+    def _settle(
+        self, run: Run, ending: Ending | None, error: BaseException | None
+    ) -> RunOutput | None:
         """Returns the attempt's last output, if the outputs had no room for it."""
         attempt, outputs = run._attempt, self.host.outputs
+        if ending is None or run._fault is not None:
+            error = run._fault or _checked_deferral(run, error)
+            ending = self._early_ending(run, error)
+        if "_journal" in vars(run):
+            _close_journal(run, ending, error)
         attempt.outcome = ending.outcome
+        is_undoing = attempt.run.ending is not None
         attempt.consumer.settle(attempt, ending)
-        if not outputs.wanted:
+        if not outputs.wanted or is_undoing:
             return None
         error = error if ending.outcome is Outcome.FAILED else None
         last = RunOutput(run.trigger, None, error, attempt.number, ending.outcome, run.id)
@@ -139,12 +159,9 @@ class Attempts:
     def _completion(self, attempt: Attempt, result: object) -> Ending:
         """The work is done even if its result cannot be kept: to fail would repeat it."""
         try:
-            text = _encode(result)
-            if len(text) <= MAX_RESULT_BYTES:
-                return Ending(Outcome.COMPLETED, text)
-            why = f"as JSON it has {len(text):,} bytes, and the limit is {MAX_RESULT_BYTES:,}"
+            return Ending(Outcome.COMPLETED, checked_size(to_json(result), "it"))
         except Exception as error:
-            why = f"it is not JSON ({describe_error(error)})"
+            why = str(error) if isinstance(error, NotAValue) else describe_error(error)
         logger.error("%s completed, but its result was not kept: %s", self._name(attempt), why)
         return Ending(Outcome.COMPLETED, note=f"its result was not kept: {why}")
 
@@ -152,6 +169,9 @@ class Attempts:
         """For an attempt that raised ``error`` or, with no error, was cancelled."""
         attempt = run._attempt
         name, why = self._name(attempt), attempt.stopped
+        if error is None and why == UNLOADED and (ending := run._waits.unloading):
+            logger.info("%s was unloaded while it waits (%s)", name, ending.reason)
+            return ending
         if error is None:
             logger.info("%s was cancelled: %s", name, why or "stop")
             return Ending(Outcome.CANCELLED, note=BY_WRAPPER if why == BY_WRAPPER else None)
@@ -159,11 +179,7 @@ class Attempts:
         if isinstance(stop, Defer):
             reason = "budget" if isinstance(stop, BudgetSpent) else "delay"
             logger.info("%s was deferred for %.1f s (%s)", name, stop.seconds, reason)
-            known = run._follow_up_ids.by_payload if run._follow_up_ids else None
-            return Ending(Outcome.DEFERRED, wait=stop.seconds, reason=reason, follow_ups=known)
-        if isinstance(stop, Suspend):
-            logger.info("%s is suspended", name)
-            return Ending(Outcome.SUSPENDED, wait=stop.seconds)
+            return Ending(Outcome.DEFERRED, wait=stop.seconds, reason=reason)
         return self._failure(attempt, error)
 
     def _failure(self, attempt: Attempt, error: BaseException) -> Ending:
@@ -179,7 +195,8 @@ class Attempts:
         return Ending(Outcome.FAILED, wait=retry_in, error=summary, traceback=lines)
 
     def _retry_in(self, attempt: Attempt, error: BaseException) -> float | None:
-        if self.retry is None or attempt.stopped or attempt.run.unclassified or attempt.error:
+        is_stopped = attempt.stopped not in (None, UNLOADED)
+        if self.retry is None or is_stopped or attempt.run.unclassified or attempt.error:
             return None
         try:
             return self.retry.delay_after(attempt.run.attempts_that_count, error)
@@ -194,14 +211,43 @@ class Attempts:
         return f"{self.host.name!r}, attempt {attempt.number} at {describe(run)} (run {run.id}),"
 
 
+def _checked_deferral(run: Run, error: BaseException | None) -> BaseException | None:
+    """A ``Defer`` from a part's own code starts that over, which its entries would not allow."""
+    if error is None or "_replay" not in vars(run):
+        return error
+    if isinstance(steering_error([error]), Defer):
+        for path in {each._origin or "" for each in leaves(error) if isinstance(each, Defer)}:
+            if run._replay.line(path).users:
+                why = "after a step or a wait, `Defer` would only replay them: use `run.sleep`"
+                refusal = final_error("run.defer_after_step", why)
+                refusal.__cause__ = error
+                return refusal
+            start_new_round(run, path)
+    return error
+
+
+def _close_journal(run: Run, ending: Ending, error: BaseException | None) -> None:
+    if "_waits" in vars(run):
+        run._waits.close()
+    journal = run._journal
+    if ending.outcome is Outcome.FAILED and ending.wait is not None and error is not None:
+        journal.prepare_retry(error)
+    elif ending.outcome is Outcome.DEFERRED and error is not None:
+        journal.prepare_retry(None)
+    elif journal.has_unsaved and (
+        ending.outcome is not Outcome.COMPLETED or "_replay" in vars(run)
+    ):
+        journal.commit()
+
+
 def _split(raised: BaseException) -> tuple[BaseException | None, BaseException | None]:
     """What must get past the attempt, a shutdown or Ctrl-C; and the attempt's own error."""
     kinds = (trio.Cancelled, KeyboardInterrupt)
     passing = [leaf for leaf in leaves(raised) if isinstance(leaf, kinds)]
     if isinstance(raised, BaseExceptionGroup):
-        own: BaseException | None = raised.split(kinds)[1]
+        own: BaseException | None = raised.split((*kinds, Suspend))[1]
     else:
-        own = None if passing else raised
+        own = None if passing or isinstance(raised, Suspend) else raised
     first = min(passing, key=lambda leaf: isinstance(leaf, trio.Cancelled), default=None)
     return first, None if own is None else unwrap(without_stand_in(unwrap(own)))
 

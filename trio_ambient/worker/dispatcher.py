@@ -1,7 +1,7 @@
 """Gives each ready run a slot, as the limiter allows.
 
 A slot is a task with a token of the limiter. It makes one attempt after another, and ends as soon
-as none is ready.
+as none is ready. An attempt that waits gives the token back, and takes another to go on.
 """
 
 from contextvars import Context
@@ -12,6 +12,9 @@ from .._containment import in_own_task
 from .._nursery import open_plain_nursery
 from ..queue.interface import Attempt, Consumer
 from .attempts import Attempts
+
+MAX_IDLE = 10_000
+"""How many of a worker's attempts may wait without a slot. Past that, each keeps its own."""
 
 
 class Gate:
@@ -30,6 +33,53 @@ class Gate:
             await self._waiting.park()
 
 
+class _Slots:
+    """A limiter, with counts of the attempts that have given up their token."""
+
+    def __init__(self, limiter: trio.CapacityLimiter) -> None:
+        self.limiter = limiter
+        self.idle = 0
+        self.returning = 0
+
+
+class _Slot:
+    """It is its own token."""
+
+    __slots__ = ("_lock", "_slots", "is_held")
+
+    def __init__(self, slots: _Slots) -> None:
+        self.is_held = True
+        self._slots = slots
+        self._lock: trio.Lock | None = None
+
+    def release(self) -> bool:
+        if self._slots.idle >= MAX_IDLE:
+            return False
+        self._slots.idle += 1
+        self.is_held = False
+        self._slots.limiter.release_on_behalf_of(self)
+        return True
+
+    async def acquire(self) -> None:
+        slots = self._slots
+        self._lock = self._lock or trio.Lock()
+        slots.returning += 1
+        try:
+            async with self._lock:
+                if not self.is_held:
+                    await slots.limiter.acquire_on_behalf_of(self)
+                    self.is_held = True
+                    slots.idle -= 1
+        finally:
+            slots.returning -= 1
+
+    def close(self) -> None:
+        if self.is_held:
+            self._slots.limiter.release_on_behalf_of(self)
+        else:
+            self._slots.idle -= 1
+
+
 class Dispatcher:
     """Waits for work first and for a token second, so that an idle agent holds no token."""
 
@@ -44,33 +94,43 @@ class Dispatcher:
         self._consumer = consumer
         self._limiter = trio.CapacityLimiter(limit) if isinstance(limit, int) else limit
         self._is_shared = self._limiter is limit
+        self._slots = _Slots(self._limiter)
         self._gate = gate
         self._attempts = attempts
         self._context = context  # every attempt starts from a copy of this
-        self._claiming = trio.CancelScope()
+        self._waiting_for_slot = trio.CancelScope()
 
     async def run(self) -> None:
         """Return when no work is left and every run has ended. Cancelling cancels every run."""
-        async with open_plain_nursery() as slots:
-            with self._claiming:
-                while ready := await self._consumer.wait_for_work():
-                    if self._gate.paused:
-                        await self._gate.wait()
-                    else:
-                        await self._fill_slots(slots, ready)
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(self._dispatch, nursery.cancel_scope, name="ambient dispatcher")
+            await self._attempts.host.serve(nursery)
 
-    def stop_claiming(self) -> None:
-        self._claiming.cancel()
+    def look_again(self) -> None:
+        """What was ready may no longer be for this worker, so stop waiting for a slot for it."""
+        self._waiting_for_slot.cancel()
+
+    async def _dispatch(self, done: trio.CancelScope) -> None:
+        async with open_plain_nursery() as slots:
+            while ready := await self._consumer.wait_for_work():
+                if self._gate.paused:
+                    await self._gate.wait()
+                else:
+                    await self._fill_slots(slots, ready)
+        done.cancel()
 
     async def _fill_slots(self, slots: trio.Nursery, ready: int) -> None:
-        await self._limiter.acquire_on_behalf_of(token := object())
+        with trio.CancelScope() as self._waiting_for_slot:
+            await self._limiter.acquire_on_behalf_of(token := _Slot(self._slots))
+        if self._waiting_for_slot.cancelled_caught:
+            return
         tokens = [token]
         try:
             await trio.lowlevel.checkpoint_if_cancelled()
             if self._gate.paused:  # it was closed while we waited
                 return
             for _ in range(int(min(ready - 1, self._limiter.available_tokens))):
-                tokens.append(token := object())
+                tokens.append(token := _Slot(self._slots))
                 self._limiter.acquire_on_behalf_of_nowait(token)
             for attempt in await self._consumer.claim(len(tokens)):
                 self._context.run(self._start_slot, slots, attempt, tokens.pop())
@@ -78,20 +138,22 @@ class Dispatcher:
             for token in tokens:
                 self._limiter.release_on_behalf_of(token)
 
-    def _start_slot(self, slots: trio.Nursery, attempt: Attempt, token: object) -> None:
+    def _start_slot(self, slots: trio.Nursery, attempt: Attempt, token: _Slot) -> None:
         slots.start_soon(self._hold_slot, attempt, token, name="ambient slot")
 
-    async def _hold_slot(self, first: Attempt, token: object) -> None:
+    async def _hold_slot(self, first: Attempt, token: _Slot) -> None:
         try:
-            await in_own_task(self._work, first, name="ambient run")
+            await in_own_task(self._work, first, token, name="ambient run")
         finally:
-            self._limiter.release_on_behalf_of(token)
+            token.close()
 
-    async def _work(self, attempt: Attempt | None) -> None:
+    async def _work(self, attempt: Attempt | None, slot: _Slot) -> None:
         task = trio.lowlevel.current_task()
         while attempt is not None:
-            is_task_sound = await self._attempts.perform(attempt)
-            if not is_task_sound or self._is_shared:  # others may be waiting for a shared token
+            attempt.slot = slot
+            is_task_sound = await self._attempts.perform(attempt, task)
+            is_wanted = self._is_shared or self._slots.returning  # others may be waiting for it
+            if is_wanted or not (is_task_sound and slot.is_held):
                 return
             # The next run must not see this one's context variables. A task's new context applies
             # from its next checkpoint.

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from ..errors import Defer
 from ..queue.flow import Flow
 from ..queue.scheduler import budgets_of
+from ..run.parts import current_part
 from ..run.run import current_run
+from ..run.waits import Wait
 from ..usage import Budget, Usage
 
 
 class BudgetSpent(Defer):
-    """Defers a run until its budgets have something left."""
+    """Defers a run that is inside a step, where it cannot wait, until its budgets allow more."""
 
 
 class RunMeter:
@@ -24,10 +26,19 @@ class RunMeter:
         return [budget for _, budget in budgets_of(self._flow, current_run().tenant)]
 
     async def check(self) -> None:
-        attempt = current_run()._attempt
-        if self.budgets and (seconds := await attempt.consumer.wait_for_budget(attempt)) > 0:
-            raise BudgetSpent(seconds)
+        run = current_run()
+        attempt = run._attempt
+        if run._search is not None and not _is_in_step():
+            await run._search.stop_here()
+        while self.budgets and (seconds := await attempt.consumer.wait_for_budget(attempt)) > 0:
+            if _is_in_step():
+                raise BudgetSpent(seconds)
+            await run._waits.wait_unrecorded(Wait("budget", attempt.consumer.now() + seconds))
 
     def record(self, usage: Usage) -> None:
         attempt = current_run()._attempt
         attempt.consumer.spend(attempt, usage)
+
+
+def _is_in_step() -> bool:
+    return (part := current_part()) is not None and part.step_id is not None

@@ -10,13 +10,13 @@ import attrs
 import trio
 
 from .._callbacks import check_not_async
-from ..agents import AgentInvoker, FunctionAgent
+from ..agents import AgentInvoker
 from ..agents.driver import drive
 from ..agents.turn import current_batch
-from ..errors import Defer, Suspend
+from ..errors import Defer
 from ..events import Content, Event, TriggerEvent
 from ..queue.records import session_id_of
-from ..queue.states import FINAL, RUNNING, RunState
+from ..queue.states import FINAL, RUNNING, UNLOADED, RunState
 from ..run.retry import Retry
 from ..run.run import Run
 from .attempts import Work
@@ -125,7 +125,6 @@ class Invocations:
         self._invoker = invoker
         self._config = config
         self._batched = batched
-        self._starts_over = isinstance(getattr(invoker, "agent", None), FunctionAgent)
         self._discard = getattr(invoker, "discard_session", None)
         self._attempts = retry.attempts if retry else 1
         self._idle_sessions: OrderedDict[str, None] = OrderedDict()
@@ -136,8 +135,6 @@ class Invocations:
 
     async def __call__(self, run: Run) -> object:
         state = run._attempt.run
-        if self._starts_over:
-            run._task_that_starts_over = trio.lowlevel.current_task()
         if self._batched:
             current_batch.set(state.triggers)
         session = session_id_of(state)
@@ -152,8 +149,8 @@ class Invocations:
             result = await self._invoke(run, session)
             may_return = False
             return result
-        except (Defer, Suspend, BaseExceptionGroup):
-            may_return = True
+        except (Defer, trio.Cancelled, BaseExceptionGroup):
+            may_return = may_return or run._attempt.stopped in (None, UNLOADED)
             raise
         finally:
             self._busy_sessions -= 1
@@ -202,7 +199,6 @@ def handler_work(handler: Callable[[Any, Any], Any], agent: object, batched: boo
     """Calls ``handler(trigger, agent)``, or gives it all the triggers of a batch."""
 
     async def work(run: Run) -> object:
-        run._task_that_starts_over = trio.lowlevel.current_task()
         triggers = run._attempt.run.triggers
         called = handler(triggers if batched else triggers[-1], agent)
         if not isinstance(called, (CoroutineType, Awaitable)):  # the first is only a faster test

@@ -3,25 +3,26 @@
 import contextvars
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 import trio
 
 from .._nursery import open_plain_nursery
-from ..agents.approver import current_approver
 from ..agents.metering import current_meter, runtime_retries
 from ..errors import AmbientError
 from ..queue.classifier import Classifier
 from ..queue.interface import Consumer, ConsumerTerms, Queue, Sender
 from ..queue.statistics import Counters
+from ..run.asking import OnApproval, on_question
+from ..run.follow_ups import wait_for_room
+from ..run.host import Host
 from ..run.intake import Intake
 from ..run.outputs import Outputs
+from ..run.parts import active_part, listeners
 from ..run.retry import Retry
-from ..run.run import Host
 from ..sources.channel import ChannelSource
 from ..sources.source import FLUSH_SECONDS, EventSource, run_until_intake_closes
-from .asking import OnApproval, RunApprover
 from .attempts import Attempts, RunWrapper, Work
 from .dispatcher import Dispatcher, Gate
 from .metering import RunMeter
@@ -44,6 +45,7 @@ class Settings:
     retry: Retry | None
     intake_only: bool
     on_approval: OnApproval | None
+    result_type: Any
     # These three can be set before a worker starts, and so outlive it.
     wrappers: list[RunWrapper] = attrs.Factory(list)
     outputs: Outputs = attrs.Factory(Outputs)
@@ -90,10 +92,18 @@ class Worker:
 
         self.consumer = consumer
         self.submissions = intake(Sender())
-        self.hand_overs = intake(Sender())
-        follow_ups = intake(Sender(is_own_run=True))
-        self.host = Host(settings.name, settings.owner, queue, settings.outputs, follow_ups)
-        self.draining = trio.Event()
+        self.hand_overs = intake(Sender(while_full=wait_for_room))
+        self.host = Host(
+            name=settings.name,
+            owner=settings.owner,
+            queue=queue,
+            consumer=consumer,
+            outputs=settings.outputs,
+            follow_ups=intake(Sender(is_own_run=True)),
+            on_approval=settings.on_approval,
+            result_type=settings.result_type,
+        )
+        self.draining = self.host.draining
         self._gate = settings.gate
         self._is_durable = queue.durable
         self._feeds = list(map(feed, settings.sources))
@@ -118,11 +128,11 @@ class Worker:
     def drain(self, deadline: float) -> None:
         scope = self._until_drain_deadline
         scope.deadline = min(scope.deadline, deadline)
-        self.draining.set()
+        self.host.start_draining()
         self._shut_out(self.submissions, self._outside)
         self._gate.open()
         if self._is_durable and self._dispatcher is not None:
-            self._dispatcher.stop_claiming()  # what waits is safe where it is
+            self._dispatcher.look_again()
 
     def close(self) -> None:
         self._closed.set()
@@ -150,7 +160,10 @@ class Worker:
         )
         context = contextvars.copy_context()
         context.run(current_meter.set, RunMeter(terms.classifier.flow))
-        context.run(current_approver.set, RunApprover(settings.on_approval))
+        # This worker may itself have been started inside a run.
+        context.run(active_part.set, None)
+        context.run(listeners.set, ())
+        context.run(on_question.set, None)
         context.run(runtime_retries.set, (terms.max_attempts or 1) > 1)
         return Dispatcher(self.consumer, settings.slots, settings.gate, attempts, context)
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ...errors import missing_extra
-from ..approver import WEEK
+from ...run.asking import WEEK
 from .threads import run_in_thread
 from .tools import NeedsApproval, Tool, ToolContext
 

@@ -5,16 +5,18 @@ import logging
 from copy import deepcopy
 from typing import Any
 
-from ...errors import AmbientError, Suspend, advise_retry, describe_error
+from ...errors import AmbientError, advise_retry, describe_error
 from ...events import FunctionCall
 from ...events.ids import random_uuid
 from ...queue.approvals import APPROVED, OPEN, WITHDRAWN
 from ...run.approval import Approval, as_json
+from ...run.asking import approval_wait, refusal_of, request_approval
+from ...run.parts import run_under_way
+from ...run.run import Run
+from ...run.steering import steering_error
 from ..agent import Context
 from ..approval_events import decision_event, request_events
-from ..approver import Approver, current_approver, refusal_of
 from ..checkpoint import GatedCall
-from ..steering import steering_error
 from .tools import Tool, ToolError, ToolResult, Tools, for_each_call, tool_for
 
 logger = logging.getLogger("trio_ambient.tools")
@@ -32,6 +34,7 @@ class ApprovalGate:
         self._ctx = ctx
         self._tools = tools
         self._gated = gated
+        self._undecided: dict[str, tuple[str, float]] = {}  # by call: its approval, and until when
 
     async def screen(self, results: list[ToolResult]) -> bool:
         """Add the calls that need approval to ``gated``, and say whether there were new ones.
@@ -44,11 +47,11 @@ class ApprovalGate:
             await for_each_call(candidates, self._screen)
         if len(self._gated) == before:
             return False
-        self._approver()  # if nobody can be asked, fail before any call of the reply runs
+        self._run()  # if nobody can be asked, fail before any call of the reply runs
         return True
 
     async def consult(self, results: list[ToolResult]) -> None:
-        """Let each gated call go ahead, refuse it, or suspend it.
+        """Let each gated call go ahead, refuse it, or leave it for ``wait``.
 
         If cancelled, some approvals may be open, and the next attempt finds them.
         """
@@ -56,10 +59,20 @@ class ApprovalGate:
             if (gated := self._gated.get(result.call_id)) is None or result.stopped_by:
                 continue
             if result.is_settled:  # its tool has gone, or no longer takes these arguments
-                await self._approver().withdraw(gated["place"])
+                attempt = self._run()._attempt
+                await attempt.consumer.withdraw_approval(attempt, gated["place"])
                 await self._record(result.call, None)
             else:
                 await self._ask(result, gated)
+
+    def is_undecided(self, result: ToolResult) -> bool:
+        return result.call_id in self._undecided
+
+    async def wait(self, result: ToolResult) -> None:
+        """Until the call may go ahead, or has been refused."""
+        while (undecided := self._undecided.pop(result.call_id, None)) is not None:
+            await self._run()._waits.wait_unrecorded(approval_wait(*undecided))
+            await self._ask(result, self._gated[result.call_id])
 
     def _may_be_gated(self, call: FunctionCall) -> bool:
         tool = self._tools.get(call.name)
@@ -85,7 +98,8 @@ class ApprovalGate:
 
     async def _ask(self, result: ToolResult, gated: GatedCall) -> None:
         tool, refused = self._tools[result.call.name], gated.get("refused_edits", [])
-        approval, seconds = await self._approver().request(
+        approval, until = await request_approval(
+            self._run(),
             gated["place"],
             timeout=tool.approval_timeout,
             tool=tool.name,
@@ -99,7 +113,7 @@ class ApprovalGate:
             gated.update({"place": f"{gated['place']}+", "refused_edits": [*refused, fault]})
             await self._ask(result, gated)
         elif approval.status == OPEN:
-            result.end_with(Suspend(seconds))
+            self._undecided[result.call_id] = (approval.id, until)
         elif approval.status != APPROVED:
             result.end_with(ToolError(f"the call was not run: {refusal_of(approval)}"))
         else:
@@ -125,13 +139,13 @@ class ApprovalGate:
             )
             await ctx._turn.store(ctx._stamped(decision))
 
-    def _approver(self) -> Approver:
-        if (approver := current_approver.get()) is None:
+    def _run(self) -> Run:
+        if (run := run_under_way()) is None:
             why = "there is no run to suspend: run the agent with AmbientAgent.from_agent"
         elif not self._ctx._turn.can_resume:
             why = "this turn could never be resumed: give `invoke` an invocation_id that repeats"
         else:
-            return approver
+            return run
         message = f"a tool of {self._ctx.agent.name!r} needs approval, but {why}"
         raise advise_retry(AmbientError("approval.no_run", message), permanent=True)
 

@@ -1,22 +1,25 @@
 """The model loop: ask, run the reply's tools, and ask again, from where the session stands."""
 
 from copy import deepcopy
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import attrs
 import trio
 
-from ...errors import AmbientError, Defer, FailRun, Suspend, advise_retry
+from ...errors import AmbientError, Defer, FailRun, advise_retry
 from ...events import Content, Event, EventActions, FunctionCall, FunctionResponse, Part
+from ...run.parts import Moment, current_part, listening, new_part, run_under_way
+from ...run.steering import steering_error
+from ...run.undo import UndoSearch
 from ..agent import Context
 from ..checkpoint import Checkpoint
-from ..steering import steering_error
 from ..teams.steps import as_output, path_of
 from .gate import ApprovalGate
 from .history import BAD_OUTPUT
 from .model import ReplyEnding, ending_of
 from .request import RequestSettings, ask_model
-from .tools import NOT_AN_OBJECT, UNPARSED, ToolResult, Tools, run_calls
+from .tools import NOT_AN_OBJECT, UNPARSED, ToolResult, Tools, for_each_call, run_tool
 
 if TYPE_CHECKING:
     from .schemas import OutputType
@@ -54,10 +57,14 @@ class ModelLoop:
         self._state = deepcopy(stored) if stored else Checkpoint()
         # Calls whose responses were stored early, before the rest of their reply's calls ended.
         self._responded: set[str] = set()
+        self._results: list[ToolResult] = []  # of the reply whose calls are under way
 
     async def run(self) -> None:
         """Go on until an answer, a transfer or a wait. Cancellation ends it where it is."""
         step, state = self._progress.step(self._path), self._state
+        if (run := run_under_way()) is not None and run._search is not None:
+            await self._find_undos(step.all_calls, run._search)
+            return
         if step.open_calls or state.escalate or state.skip_summarization or state.transfer_to:
             if await self._run_tools(step.open_calls):
                 return
@@ -74,12 +81,25 @@ class ModelLoop:
             f"max_model_calls={self._agent.max_model_calls}",
         )
 
+    async def _find_undos(self, calls: list[FunctionCall], search: UndoSearch) -> None:
+        """Replay the tools that have steps to undo, and no others."""
+        path = part.path if (part := current_part()) else ""
+        results = [ToolResult(call) for call in calls if search.wants_any_in(f"{path}>{call.id}")]
+        for result in results:
+            result.args = self._progress.approvals().edited_args.get(result.call_id)
+        await for_each_call(results, partial(run_tool, self._ctx, self._tools))
+
     async def _ask(self) -> Event:
         try:
-            return await ask_model(self._agent, self._ctx, self._tools, self._output_type)
+            with new_part(), listening(self._before_budget_wait):
+                return await ask_model(self._agent, self._ctx, self._tools, self._output_type)
         except Defer:
             await self._save_before_stopping(Event())
             raise
+
+    async def _before_budget_wait(self, moment: Moment) -> None:
+        if moment is Moment.WAITS:
+            await self._save_before_stopping(Event())
 
     async def _act_on(self, reply: Event) -> bool:
         ending, calls = ending_of(reply.finish_reason), reply.function_calls()
@@ -151,11 +171,44 @@ class ModelLoop:
             await self._save_in_case_of_crash()
         await gate.consult(results)
         to_run = [result for result in results if not result.is_settled]
-        if to_run and state.open_calls:
-            state.open_calls = [result.call_id for result in results if result.is_settled]
+        self._results = results
+        for result in to_run:
+            result.is_waiting = gate.is_undecided(result)
+        starting = {r.call_id for r in to_run if not r.is_waiting} - set(state.journaled)
+        if starting and state.open_calls:
+            state.open_calls = [r.call_id for r in results if r.call_id not in starting]
             await self._save_in_case_of_crash()
-        await run_calls(self._ctx, self._tools, to_run, self._keep_early_result, self._on_question)
+        await for_each_call(to_run, partial(self._run_call, gate), self._keep_early_result)
         return await self._respond(results)
+
+    async def _run_call(self, gate: ApprovalGate, result: ToolResult) -> None:
+        if result.is_waiting:
+            await self._save_if_all_wait()
+            await gate.wait(result)
+            result.is_waiting = False
+            if result.is_settled:
+                return
+            await self._set_open(result, False)
+        with listening(partial(self._hear, result)):
+            await run_tool(self._ctx, self._tools, result)
+
+    async def _hear(self, result: ToolResult, moment: Moment) -> None:
+        """After a crash, an open call is run again and any other is given up as interrupted."""
+        if result.is_settled:  # a task that the tool left behind must not reopen its call
+            return
+        state = self._state
+        if moment is Moment.USES_JOURNAL and result.call_id not in state.journaled:
+            state.journaled.append(result.call_id)
+            state.open_calls = list(dict.fromkeys([*state.open_calls, result.call_id]))
+            await self._save_in_case_of_crash()
+        if moment is Moment.GOES_ON:
+            result.is_waiting = False
+        await self._set_open(
+            result, moment is not Moment.GOES_ON or result.call_id in state.journaled
+        )
+        if moment is Moment.WAITS:
+            result.is_waiting = True
+            await self._save_if_all_wait()
 
     async def _keep_early_result(self, result: ToolResult) -> None:
         """Store what involves a person, in case the attempt ends before the other calls do."""
@@ -164,17 +217,31 @@ class ModelLoop:
             # Shielded: the tool has already asked someone, whose answer would otherwise be refused.
             with trio.move_on_after(_STORE_SECONDS, shield=True):
                 await self._ctx._turn.store(note)
-        elif isinstance(result.stopped_by, Suspend):
-            await self._set_open(result, True)
         elif result.was_approved and not result.stopped_by:
-            await self._set_open(result, False)
+            await self._save_in_case_of_crash(self._respond_early([result]))
+        await self._save_if_all_wait()
+
+    async def _save_if_all_wait(self) -> None:
+        """The run may now be unloaded, so store what the finished calls gave."""
+        results = [result for result in self._results if result.call_id not in self._responded]
+        if all(result.is_waiting or result.is_settled for result in results):
+            finished = [result for result in results if result.is_settled and not result.stopped_by]
+            self._state.open_calls = [result.call_id for result in results]
+            await self._save_before_stopping(self._respond_early(finished))
+
+    def _respond_early(self, results: list[ToolResult]) -> Event:
+        for result in results:
             self._responded.add(result.call_id)
             self._note_requests(result)
-            await self._save_in_case_of_crash(_responses([result]))
+        self._keep_open([id for id in self._state.open_calls if id not in self._responded])
+        return _responses(results)
 
-    async def _on_question(self, result: ToolResult, is_asking: bool) -> None:
-        if not result.is_settled:  # a task that the tool left behind must not reopen its call
-            await self._set_open(result, is_asking)
+    def _keep_open(self, call_ids: list[str]) -> None:
+        state = self._state
+        state.open_calls = call_ids
+        state.journaled = [id for id in state.journaled if id in call_ids]
+        for id in [id for id in state.gated if id in self._responded]:
+            del state.gated[id]
 
     async def _set_open(self, result: ToolResult, is_open: bool) -> None:
         calls = self._state.open_calls
@@ -207,7 +274,7 @@ class ModelLoop:
         state, event = self._state, _responses([r for r in results if not r.stopped_by])
         for result in results:
             self._note_requests(result)
-        state.open_calls = [result.call_id for result in results if result.stopped_by]
+        self._keep_open([result.call_id for result in results if result.stopped_by])
         state.gated = {id: call for id, call in state.gated.items() if id in state.open_calls}
         if stop := steering_error(r.stopped_by for r in results if r.stopped_by):
             # FailRun uses up the attempt, so the next one starts its counts afresh.

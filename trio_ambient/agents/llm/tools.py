@@ -4,7 +4,7 @@ import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping
-from functools import partial
+from datetime import timedelta
 from typing import Any
 
 import attrs
@@ -12,15 +12,15 @@ import trio
 
 from ..._containment import run_contained
 from ..._nursery import leaves, open_plain_nursery, unwrap
-from ...errors import describe_error, without_stand_in
+from ...errors import Suspend, describe_error, without_stand_in
 from ...events import Event, FunctionCall
+from ...events.event import as_event
 from ...run.approval import schema_faults
+from ...run.asking import WEEK, checked_timeout
+from ...run.parts import Part, new_part
+from ...run.steering import Steering, steering_error
 from ..agent import Context
-from ..approver import WEEK, check_timeout, inside_call
-from ..questions import on_asking
-from ..steering import Steering, steering_error
 from ..tracing import span
-from ..turn import as_event
 from .threads import state_for_this_thread
 
 logger = logging.getLogger("trio_ambient.tools")
@@ -31,6 +31,7 @@ NOT_AN_OBJECT = "the arguments are not a JSON object"
 
 NeedsApproval = bool | Callable[[dict[str, Any]], object]
 
+_PASSING = (trio.Cancelled, KeyboardInterrupt, Suspend)
 _is_portable_name = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}").fullmatch
 
 
@@ -49,6 +50,7 @@ class ToolResult:
     response: Mapping[str, Any] = attrs.field(factory=dict)
     args: Mapping[str, Any] | None = None  # to run with, in place of the call's own
     was_approved: bool = False
+    is_waiting: bool = False
     is_settled: bool = False  # nothing more is to be done about it in this attempt
     pending: bool = False
     escalate: bool = False
@@ -132,7 +134,7 @@ class Tool(ABC):
         *,
         long_running: bool = False,
         needs_approval: NeedsApproval = False,
-        approval_timeout: float = WEEK,
+        approval_timeout: float | timedelta = WEEK,
     ) -> None:
         if not _is_portable_name(name):
             raise ValueError(
@@ -143,13 +145,12 @@ class Tool(ABC):
             raise TypeError(
                 f"needs_approval is True, False or a function of the arguments: {needs_approval!r}"
             )
-        check_timeout(approval_timeout)
         self.name = name
         self.description = description
         self.parameters = parameters
         self.long_running = long_running
         self.needs_approval = needs_approval
-        self.approval_timeout = approval_timeout
+        self.approval_timeout = checked_timeout(approval_timeout)
 
     @abstractmethod
     async def call(self, args: Mapping[str, Any], ctx: ToolContext) -> Mapping[str, Any]:
@@ -172,7 +173,6 @@ class Tool(ABC):
 
 Tools = Mapping[str, Tool]
 OnCall = Callable[[ToolResult], Awaitable[None]]
-OnQuestion = Callable[[ToolResult, bool], Awaitable[None]]
 
 
 def tool_for(call: FunctionCall, tools: Tools) -> Tool:
@@ -183,42 +183,44 @@ def tool_for(call: FunctionCall, tools: Tools) -> Tool:
     return tool
 
 
-async def run_calls(
-    ctx: Context, tools: Tools, results: list[ToolResult], on_early: OnCall, on_question: OnQuestion
-) -> None:
-    """Run the calls at once, and fill their results in. Cancellation cancels and awaits them all.
-
-    ``on_early`` hears of each call that ends while others still run, and ``on_question`` of each
-    that begins or ceases to ask a person.
-    """
-    await for_each_call(results, partial(_call, ctx, tools, on_question), on_early)
-
-
 async def for_each_call(
     results: list[ToolResult], work: OnCall, on_early: OnCall | None = None
 ) -> None:
-    """Like ``run_calls``, for any ``work`` that runs a user's code. Its error ends that call."""
+    """Do ``work`` for all the calls at once. It may run a user's code: its error ends that call.
+
+    ``on_early`` hears of each call that ends while others still run. Cancellation cancels and
+    awaits them all.
+    """
     running = len(results)
 
-    async def settle(result: ToolResult) -> None:
+    async def work_in(part: Part, result: ToolResult) -> None:
+        part.move_to_this_task()
+        await work(result)
+
+    async def settle(part: Part, result: ToolResult) -> None:
         nonlocal running
-        try:
-            await run_contained(trio.CancelScope(), work, result)
-        except BaseException as error:
-            # Any other kind is the tool's own: argparse raises SystemExit, for example.
-            if any(isinstance(e, trio.Cancelled | KeyboardInterrupt) for e in leaves(error)):
-                raise
-            result.end_with(without_stand_in(error))
-        running -= 1
-        if running and on_early:
-            await on_early(result)
+        part.is_tool = True
+        with part:
+            try:
+                await run_contained(trio.CancelScope(), work_in, part, result)
+            except BaseException as error:
+                # Any other kind is the tool's own: argparse raises SystemExit, for example.
+                if any(isinstance(each, _PASSING) for each in leaves(error)):
+                    raise
+                part.note_origin(error)
+                result.end_with(without_stand_in(error))
+            running -= 1
+            if running and on_early:
+                await on_early(result)
 
+    # Made here, so that a call counts as work before its task has begun.
+    parts = [new_part(result.call_id) for result in results]
     async with open_plain_nursery() as nursery:
-        for result in results:
-            nursery.start_soon(settle, result)
+        for part, result in zip(parts, results, strict=True):
+            nursery.start_soon(settle, part, result)
 
 
-async def _call(ctx: Context, tools: Tools, on_question: OnQuestion, result: ToolResult) -> None:
+async def run_tool(ctx: Context, tools: Tools, result: ToolResult) -> None:
     await trio.lowlevel.checkpoint_if_cancelled()
     tool = tool_for(result.call, tools)
     attributes = {
@@ -229,8 +231,7 @@ async def _call(ctx: Context, tools: Tools, on_question: OnQuestion, result: Too
     }
     tool_ctx = ToolContext(ctx._turn, ctx.agent, ctx.branch, ctx.path, ctx.input, result=result)
     args = result.call.args if result.args is None else result.args
-    on_asking.set(partial(on_question, result))  # the call has a task to itself
-    with span(f"execute_tool {tool.name}", attributes), inside_call(result.call_id):
+    with span(f"execute_tool {tool.name}", attributes):
         result.response = await tool.call(args, tool_ctx)
     result.is_settled, result.pending = True, tool.long_running
 

@@ -6,8 +6,8 @@ import attrs
 import trio
 
 from ...events import Event, EventActions, NodeInfo
+from ...run.parts import new_part, run_under_way
 from ..agent import Agent, Context, inside_agent
-from ..approver import inside_call
 from ..progress import StepProgress
 
 
@@ -30,14 +30,25 @@ async def run_step(
     progress = ctx._turn.progress
     path = progress.next_path(path_of(ctx), agent.name)
     step = progress.step(path)
+    step_ctx = attrs.evolve(ctx, agent=agent, branch=branch or ctx.branch, path=path, input=input)
+    if (run := run_under_way()) is not None and run._search is not None:
+        with new_part(path) as part, inside_agent(step_ctx):
+            if run._search.wants_any_in(part.path):
+                await agent.run(step_ctx)
+        return step
     if step.finished or (progress.is_waiting(path) and not step.open_calls):
         return step
     # Long-running calls that an interrupted attempt announced never began to wait.
     step.announced.clear()
-    step_ctx = attrs.evolve(ctx, agent=agent, branch=branch or ctx.branch, path=path, input=input)
-    with inside_call(path), inside_agent(step_ctx):
+    with new_part(path), inside_agent(step_ctx):
         await agent.run(step_ctx)
-    if progress.step(path).announced:
+        return await _close(step_ctx, path)
+
+
+async def _close(step_ctx: Context, path: str) -> StepProgress:
+    progress = step_ctx._turn.progress
+    step = progress.step(path)
+    if step.announced:
         await step_ctx.emit(Event(long_running_tool_ids=step.announced))
     if not (step.finished or progress.is_waiting(path) or progress.is_waiting_below(path)):
         await finish(step_ctx, step.output)

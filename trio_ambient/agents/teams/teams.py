@@ -8,10 +8,11 @@ import trio
 
 from ..._containment import run_contained
 from ..._nursery import open_plain_nursery
-from ...errors import Defer, Suspend
+from ...errors import Defer
+from ...run.parts import Part, new_part
+from ...run.steering import steering_error
 from ..agent import Agent, Context
 from ..progress import StepProgress
-from ..steering import steering_error
 from .steps import by_name, finish, run_step
 
 
@@ -82,7 +83,7 @@ class LoopAgent(_Team):
 class ParallelAgent(_Team):
     """Runs its sub-agents at once, each on its own branch. Its output is theirs, by name.
 
-    If one fails, the others are cancelled. If one defers or waits for a person, they go on as far
+    If one fails, the others are cancelled. If one defers or waits, they go on as far
     as they can.
 
     Args:
@@ -102,16 +103,21 @@ class ParallelAgent(_Team):
         steps = {agent.name: StepProgress() for agent in self.sub_agents}
         pauses: list[BaseException] = []
 
-        async def run_branch(agent: Agent) -> None:
+        async def run_branch(agent: Agent, part: Part) -> None:
             try:
-                steps[agent.name] = await run_step(ctx, agent, ctx.input, f"{fork}.{agent.name}")
-            except* (Defer, Suspend) as pause:
+                with part:
+                    steps[agent.name] = await run_step(
+                        ctx, agent, ctx.input, f"{fork}.{agent.name}"
+                    )
+            except* Defer as pause:
                 # Cancelling the others would interrupt their tools, and waste their requests.
                 pauses.append(pause)
 
+        # Made here, so that a branch counts as work before its task has begun.
+        parts = [new_part() for _ in self.sub_agents]
         async with open_plain_nursery() as nursery:
-            for agent in self.sub_agents:
-                nursery.start_soon(run_contained, trio.CancelScope(), run_branch, agent)
+            for agent, part in zip(self.sub_agents, parts, strict=True):
+                nursery.start_soon(run_contained, trio.CancelScope(), run_branch, agent, part)
         if stop := steering_error(pauses):
             raise stop
         return StepProgress(

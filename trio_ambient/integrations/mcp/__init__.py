@@ -9,10 +9,10 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from ..._nursery import open_plain_nursery
-from ...agents.approver import WEEK, check_timeout
 from ...agents.llm import Tool, ToolContext, ToolError
 from ...agents.llm.history import as_json
 from ...errors import AmbientError, missing_extra
+from ...run.asking import WEEK, checked_timeout
 from .._provider.schemas import NOT_AT_ROOT
 
 try:
@@ -58,7 +58,7 @@ async def open_mcp_tools(
         raise TypeError("open_mcp_tools takes either a command or a url")
     if isinstance(needs_approval, str) or not isinstance(needs_approval, bool | Collection):
         raise TypeError(f"needs_approval is True, or a list of tools' names: {needs_approval!r}")
-    check_timeout(approval_timeout)
+    checked_timeout(approval_timeout)
     transport = _transport(command or url or (), headers, env, cwd, timeout)
     async with open_plain_nursery() as nursery:
         server = McpServer(transport, nursery, timeout)

@@ -4,10 +4,11 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from functools import cached_property
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import attrs
 import trio
@@ -30,11 +31,28 @@ from ..interface import (
     too_many_bytes,
     worker_name,
 )
+from ..journal import Changes, News, Question
+from ..messages import Ended, Message, Start, Undo
 from ..ordering import next_change, startable
 from ..scheduler import Scheduler
-from ..states import FINAL, OPEN, RUNNING, SHUTDOWN, SUSPENDED, Ending, RunState
+from ..signals import SignalLimits, SignalState
+from ..states import (
+    FINAL,
+    INCOMING,
+    OPEN,
+    READY,
+    RESUMED,
+    RUNNING,
+    SHUTDOWN,
+    SUSPENDED,
+    Ending,
+    RunState,
+)
 from ..statistics import Counters
 from .table import MemoryTable
+
+if TYPE_CHECKING:
+    from .queue import MemoryQueue
 
 logger = logging.getLogger("trio_ambient.runtime")
 
@@ -46,15 +64,19 @@ class MemoryConsumer(Consumer):
     """
 
     def __init__(
-        self, name: str, terms: ConsumerTerms | None, limits: PendingLimits, max_remembered: int
+        self,
+        queue: "MemoryQueue",
+        terms: ConsumerTerms | None,
+        limits: PendingLimits,
+        max_remembered: int,
     ) -> None:
         self.classifier = terms.classifier if terms else Classifier()
         self.counters = terms.counters if terms else Counters()
-        self.table = MemoryTable(max_remembered, self._stopping, self._ended)
+        self.table = MemoryTable(queue, max_remembered, self._stopping, self._ended, self._woken)
         self.scheduler = Scheduler(self.table, flow := self.classifier.flow)
         self.awaited: dict[RunState, trio.Event] = {}
         self.closed = terms is None
-        self._name = name
+        self._name = queue.name
         self._clock: Callable[[], float] = trio.current_time
         self._flow = flow
         self._limits = limits  # less the room that is reserved for senders that are committing
@@ -67,7 +89,12 @@ class MemoryConsumer(Consumer):
         self._alarm = trio.CancelScope()
         self._alarm_at = math.inf
         self._drain_deadline: float | None = None
-        self._sources_ended = False
+        self._sources_ended = self._is_sending = False
+        self._waiting_for_room = 0  # attempts that wait for room in another queue
+        self._signal_limits = SignalLimits(max(max_remembered, 1), int(limits.bytes))
+        # The queues that have children of our runs, and those whose drain waits for ours.
+        self._called: weakref.WeakSet[MemoryQueue] = weakref.WeakSet()
+        self._draining_callers: set[MemoryConsumer] = set()
 
     @cached_property
     def epoch(self) -> float:
@@ -136,6 +163,8 @@ class MemoryConsumer(Consumer):
     async def wait_for_work(self) -> int:
         while not (ready := startable(self._totals, self._flow, now := self.now())):
             if self._sources_ended and not self.is_busy():
+                if self._start_undoing_what_is_left(now):
+                    continue
                 self._close()
                 break
             if (look_again := next_change(self._totals, self._flow, now)) == math.inf:
@@ -163,10 +192,85 @@ class MemoryConsumer(Consumer):
         run = attempt.run
         del self._attempts[run]
         self.counters.running -= run.size
-        if ending.outcome == "cancelled" and ending.note is None:
+        if ending.outcome == "cancelled" and ending.note is None and run.ending is None:
             run.stop = run.stop or SHUTDOWN  # not requeued, since memory outlives no restart
         self.scheduler.finish_attempt(run, ending, self.now())
         self.changed()
+
+    def record(self, attempt: Attempt, changes: Changes) -> Callable[[], Awaitable[float]]:
+        now, has_ended = self.now(), attempt.outcome is not None
+        if not has_ended:
+            self._called.update({child.queue for child in changes.start})
+            self.scheduler.record(attempt.run, changes, now)
+            if self.table.outbox:
+                self.changed()
+
+        async def committed() -> float:
+            await trio.lowlevel.checkpoint()
+            if has_ended:
+                raise attempt_has_ended()
+            return now
+
+        return committed
+
+    async def news(self, attempt: Attempt, question: Question) -> News:
+        await trio.lowlevel.checkpoint()
+        if attempt.outcome is not None:
+            raise attempt_has_ended()
+        return self.scheduler.news(attempt.run, question, self.now())
+
+    def set_idle(self, attempt: Attempt, is_idle: bool) -> None:
+        if attempt.run.tenant is not None and attempt.outcome is None:
+            self.scheduler.set_idle(attempt.run, is_idle, self.now())
+            self.changed()
+
+    @contextmanager
+    def waiting_for_room(self) -> Iterator[None]:
+        self._waiting_for_room += 1
+        try:
+            yield
+        finally:
+            self._waiting_for_room -= 1
+            self.changed()
+
+    async def see_through(self, run_id: str) -> None:
+        while (run := self.table.runs.get(run_id)) and run.state not in FINAL:
+            deadline = self._drain_deadline or math.inf
+            if run.state != RUNNING and (run.not_before or 0) >= deadline and not run.open_children:
+                break
+            await self.wait_for_change()
+
+    def signal(self, signal: SignalState) -> None:
+        if self.closed:
+            raise IntakeClosed(message=f"{self._name!r} is not running, and has no store")
+        self.scheduler.signal(signal, self._signal_limits, self.now())
+        self.changed()
+
+    def receive(self, message: Message) -> None:
+        if isinstance(message, Start) and self.closed:
+            parent = message.run.parent
+            assert parent is not None
+            why = f"{self._name!r} is not running, and has no store"
+            refusal = Ended(parent.run_id, parent.key, message.run.id, IntakeClosed().code, why)
+            self.table.send(parent.queue, refusal)
+        elif isinstance(message, Undo) and self.closed:
+            queue, parent_id, key, *_ = message.parent
+            lost = [f"child {message.run_id}: {self._name!r} has stopped"]
+            self.table.send(
+                queue, Ended(parent_id, key, message.run_id, None, None, not_undone=lost)
+            )
+        else:
+            self.scheduler.receive(message, self._limits, now := self.now())
+            if isinstance(message, Start | Undo):
+                self.counters.accepted += isinstance(message, Undo) or message.run.state == INCOMING
+            if isinstance(message, Start) and message.run.state == INCOMING:
+                self.classify(message.run, now)
+        self.changed()
+
+    def classify(self, run: RunState, now: float) -> None:
+        labelled = attrs.evolve(run) if self.classifier.is_needed else run
+        is_accepted = labelled is run or self.classifier.classify(labelled) or labelled.signal
+        self.scheduler.classify(run, labelled if is_accepted else None, now)
 
     def spend(self, attempt: Attempt, usage: Usage) -> None:
         self.scheduler.spend(attempt.run, usage, now := self._clock())
@@ -195,10 +299,26 @@ class MemoryConsumer(Consumer):
             return bool(self._attempts or self.depth)
         # A drain does not sit out its timeout for runs that could not start within it.
         self.scheduler.fire_timers(now := self._clock())
+        if self._has_work_before(self._drain_deadline, now):
+            return True
+        if not self._totals.counts[SUSPENDED]:
+            return False
+        # It does wait for children that are at work in other queues, or about to be.
+        others = [each._consumer for each in self._called if each._consumer is not self]
+        for other in others:
+            other._draining_callers.add(self)
+        return any(other._is_at_work_for(self.table.address, now) for other in others)
+
+    def _has_work_before(self, deadline: float, now: float) -> bool:
         if startable(self._totals, self._flow, now):
             return True
-        return (
-            bool(self.depth) and next_change(self._totals, self._flow, now) < self._drain_deadline
+        return bool(self.depth) and next_change(self._totals, self._flow, now) < deadline
+
+    def _is_at_work_for(self, queue: object, now: float) -> bool:
+        return any(
+            run.parent is not None and run.parent.queue is queue
+            for run in itertools.chain(self._attempts, self.table.runs.values())
+            if run.state in (RUNNING, READY, RESUMED) or (run.open_children and self._attempts)
         )
 
     async def wait_for_change(self) -> None:
@@ -227,13 +347,26 @@ class MemoryConsumer(Consumer):
 
     def changed(self) -> None:
         """Call it after any change, to wake those who may now be able to go on."""
+        if self.table.outbox and not self._is_sending:
+            self._send_messages()
         if self._senders.waiting:
             self._senders.let_in()
+        while self._draining_callers:
+            self._draining_callers.pop().changed()
         if self._change is not None:
             self._change.set()
             self._change = None
         if self._totals.next_timer < self._alarm_at:
             self._alarm.deadline = self._alarm_at = self._totals.next_timer
+
+    def _send_messages(self) -> None:
+        self._is_sending = True  # an answer comes back through `changed`, and must not recurse
+        try:
+            while self.table.outbox:
+                queue, message = self.table.outbox.popleft()
+                queue._consumer.receive(message)
+        finally:
+            self._is_sending = False
 
     async def _fire_timers(self) -> None:
         # Not the dispatcher's job: it may be waiting for a slot when a delayed run comes due.
@@ -251,13 +384,17 @@ class MemoryConsumer(Consumer):
             raise IntakeClosed
         if sender.is_own_run:
             return self.scheduler.refusal(run, self._limits.for_own_runs(), now)
-        refusal = self.scheduler.refusal(run, self._limits, now)
+        refusal = self._refusal(run, sender, now)
         if refusal is None and self._senders.waiting and self._senders.is_short_of_bytes():
             return "bytes"
         return refusal
 
-    def _refusal(self, run: RunState, sender: Sender) -> Refusal | None:
-        return self.scheduler.refusal(run, self._limits, self._clock())
+    def _refusal(self, run: RunState, sender: Sender, now: float | None = None) -> Refusal | None:
+        limits = self._limits
+        if self._waiting_for_room and sender.while_full is nullcontext:
+            # Runs that wait for room elsewhere hold no slot, so they hold up the outside here.
+            limits = limits._replace(runs=limits.runs - self._waiting_for_room)
+        return self.scheduler.refusal(run, limits, self._clock() if now is None else now)
 
     async def _wait_for_room(
         self, run: RunState, sender: Sender, enter: Callable[[RunState], object]
@@ -266,7 +403,8 @@ class MemoryConsumer(Consumer):
         # A sender holds its payload while it waits, so a thousand of them would escape the bound.
         if sender.can_refuse and self._senders.bytes + run.bytes > self._limits.bytes:
             raise too_many_bytes()
-        return await self._senders.wait(run, sender, enter)
+        async with sender.while_full():
+            return await self._senders.wait(run, sender, enter)
 
     def _accept(self, run: RunState, now: float | None = None) -> RunRef:
         now = self._clock() if now is None else now
@@ -285,6 +423,21 @@ class MemoryConsumer(Consumer):
     def _stopping(self, run: RunState) -> None:
         self._attempts[run].stop(run.stop or SHUTDOWN)
 
+    def _woken(self, run: RunState) -> None:
+        if (on_news := self._attempts[run].on_news) is not None:
+            on_news()
+
+    def _start_undoing_what_is_left(self, now: float) -> bool:
+        """A drain drops the runs that still wait, but first undoes their steps."""
+        left = self.table.open_runs()
+        roots = [r for r in left if (r.has_undo or r.open_children) and r.ending is None]
+        for run in roots:
+            self.scheduler.cancel(run, SHUTDOWN, now)
+        if roots:
+            logger.warning("cancelled %d runs that were waiting, to undo their steps", len(roots))
+            self.changed()
+        return bool(roots)
+
     def _ended(self, run: RunState) -> None:
         if run.state in FINAL:  # a run that has only joined a batch is not counted
             self.counters.count_end(run, run.state, run.note)
@@ -298,8 +451,12 @@ class MemoryConsumer(Consumer):
     def _drop_what_is_left(self) -> None:
         left, now = self.table.open_runs(), self._clock()
         suspended = [run.id for run in left if run.state == SUSPENDED]
+        not_undone = [run.id for run in left if run.has_undo]
         for run in reversed(left):
-            self.scheduler.cancel(run, SHUTDOWN, now)
+            self.scheduler.abandon(run, SHUTDOWN, now)
+        self.changed()
+        if not_undone:
+            logger.error("the steps of these runs were not undone: %s", ", ".join(not_undone[:100]))
         if left:
             dropped = sum(run.size for run in left)
             logger.warning("cancelled: dropped %d accepted triggers that were waiting", dropped)

@@ -5,7 +5,6 @@ import heapq
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
-import attrs
 import trio
 from trio.lowlevel import checkpoint
 
@@ -20,8 +19,10 @@ from ..records import (
     RunRecord,
     Search,
     Spending,
+    Step,
     Throughput,
     as_record,
+    as_steps,
     check_period,
     not_found,
     queue_statistics,
@@ -29,9 +30,11 @@ from ..records import (
     throughput_of,
 )
 from ..scheduler import NANO
+from ..signals import SignalState
 from ..states import DEAD, FINAL, INCOMING, ON_REQUEST, RunState
 from ..table import scope_of
 from .consumer import MemoryConsumer
+from .table import MemoryTable
 
 _SEARCHED_PER_CHECKPOINT = 2000
 
@@ -45,11 +48,11 @@ class MemoryQueue(Queue):
         self.name = name
         self._limits = limits
         self._max_remembered = max_remembered
-        self._consumer = MemoryConsumer(name, None, limits, max_remembered)
+        self._consumer = MemoryConsumer(self, None, limits, max_remembered)
 
     @asynccontextmanager
     async def consume(self, terms: ConsumerTerms) -> AsyncIterator[Consumer]:
-        self._consumer = MemoryConsumer(self.name, terms, self._limits, self._max_remembered)
+        self._consumer = MemoryConsumer(self, terms, self._limits, self._max_remembered)
         async with self._consumer.serving():
             yield self._consumer
 
@@ -58,6 +61,26 @@ class MemoryQueue(Queue):
     ) -> Sequence[RunRef]:
         # While a worker is up, runs come in through it, so that they are classified.
         raise IntakeClosed(message=f"{self.name!r} is not running, and has no store")
+
+    @property
+    def address(self) -> object:
+        return self
+
+    @property
+    def table(self) -> MemoryTable:
+        return self._consumer.table
+
+    async def can_reach(self, other: Queue) -> bool:
+        return isinstance(other, MemoryQueue)
+
+    async def put_signal(self, signal: SignalState) -> None:
+        await checkpoint()
+        self._consumer.signal(signal)
+
+    async def steps_of(self, run: RunRef) -> list[Step]:
+        await checkpoint()
+        found, consumer = self._find(run), self._consumer
+        return as_steps(consumer.table.entries_of(found), found.state in FINAL, consumer.epoch)
 
     async def get_run(self, run: RunRef) -> RunRecord:
         await checkpoint()
@@ -87,9 +110,7 @@ class MemoryQueue(Queue):
         consumer.table.reopen(found)
         consumer.counters.accepted += found.size  # as with a store: the failure stays counted
         if found.state == INCOMING:
-            labelled = attrs.evolve(found)
-            is_accepted = consumer.classifier.classify(labelled)
-            consumer.scheduler.classify(found, labelled if is_accepted else None, now)
+            consumer.classify(found, now)
         consumer.changed()
         return found.number
 
@@ -104,8 +125,11 @@ class MemoryQueue(Queue):
     async def search(self, search: Search) -> RunPage:
         await checkpoint()
         found: dict[int, RunState] = {}
-        newest_first = reversed(self._consumer.table.runs.copy().items())
-        for index, (run_id, run) in enumerate(newest_first, 1):
+        runs = self.table.runs.copy()
+        if search.parent_id is not None:
+            children = sorted(self.table.children_of(search.parent_id), key=lambda run: run.number)
+            runs = {run.id: run for run in children}
+        for index, (run_id, run) in enumerate(reversed(runs.items()), 1):
             if not index % _SEARCHED_PER_CHECKPOINT:
                 await checkpoint()
             # A batch is also listed under its members' ids, which are passed over.
@@ -168,7 +192,7 @@ class MemoryQueue(Queue):
         return consumer.found(decided)
 
     def _find(self, run: RunRef) -> RunState:
-        runs, found = self._consumer.table.runs, None
+        runs, found = self.table.runs, None
         if isinstance(run, RunState):
             found = run
         elif isinstance(run, str):
@@ -187,8 +211,17 @@ class MemoryQueue(Queue):
         raise approval_not_found(approval_id)
 
     def _record_of(self, run: RunState) -> RunRecord:
-        wait = self._consumer.scheduler.waiting_for(run, trio.current_time())
-        return as_record(run, self.name, wait, self._consumer.epoch)
+        queue = self._queue_of(run)
+        wait = queue._consumer.scheduler.waiting_for(run, trio.current_time())
+        return as_record(run, queue.name, wait, queue._consumer.epoch)
+
+    def _queue_of(self, run: RunState) -> "MemoryQueue":
+        """A search for a run's children also finds those in other queues."""
+        if run.parent is None or run.id in self.table.runs:
+            return self
+        parent = self.table.runs.get(run.parent.run_id)
+        entry = parent and self.table.entry(parent, run.parent.key)
+        return entry.queue if entry else self
 
     def _used(self, measure: str) -> int:
         window = self._consumer.table.window(scope_of(measure, None))

@@ -4,24 +4,47 @@ import bisect
 import itertools
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
 
 from ..approvals import ApprovalState
+from ..journal import CHILD, Entry
+from ..messages import Message
+from ..signals import SignalName, SignalState
 from ..states import FINAL, SUBMITTED, FailedAttempt, RunState
 from ..table import HeapIndex, Index, KeyQueueName, Tenant, Totals, Window
 
 MAX_FINISHED = 1000
 MAX_FINISHED_BYTES = 16 * 2**20
+_ENTRY_BYTES = 400
+_CHILD_BYTES = 1500
+
+
+@attrs.define
+class _Journal:
+    entries: dict[str, Entry] = attrs.Factory(dict)
+    children: OrderedDict[str, Entry] = attrs.Factory(OrderedDict)  # those of them, by revision
+    bytes: int = 0
 
 
 class MemoryTable:
-    """Keeps the open runs, the latest finished ones, and the latest ``max_remembered`` ids."""
+    """Keeps the open runs, the latest finished ones, and the latest ``max_remembered`` ids.
+
+    A child is kept for as long as its parent, and counts among its parent's bytes.
+    """
 
     def __init__(
         self,
+        address: Any,
         max_remembered: int,
         stopping: Callable[[RunState], None],
         ended: Callable[[RunState], None],
+        woken: Callable[[RunState], None],
     ) -> None:
+        self.address = address
+        self.outbox: deque[tuple[Any, Message]] = deque()
+        self._on_woken = woken
         self.totals = Totals()
         self.timers: Index[RunState] = HeapIndex()
         self.resumed: Index[RunState] = HeapIndex()
@@ -31,7 +54,7 @@ class MemoryTable:
         self.runs: dict[str, RunState] = {}  # by id. A batch is also under its members' ids
         self.approvals: dict[RunState, list[ApprovalState]] = {}
         self._on_stopping, self._on_ended = stopping, ended
-        self._numbers = itertools.count(1)
+        self.last_number = 0
         self._tenants: dict[str, tuple[Tenant, HeapIndex[RunState]]] = {}
         self._lines: dict[KeyQueueName, OrderedDict[RunState, None]] = {}
         self._windows: OrderedDict[str, Window] = OrderedDict()
@@ -44,6 +67,13 @@ class MemoryTable:
         self.has_expired_runs = False
         self._finished_bytes = 0
         self._max_finished = min(max_remembered, MAX_FINISHED)
+        self._journals: dict[RunState, _Journal] = {}
+        self._children: dict[str, list[RunState]] = {}  # by their parent's id
+        self._signals: dict[SignalName, list[SignalState]] = {}
+        self._signals_in_order: deque[SignalState] = deque()
+        self._signal_ids: set[tuple[str | None, str | None]] = set()
+        self._signal_waiters: dict[SignalName, dict[RunState, None]] = {}
+        self._awaited_signals: dict[RunState, Sequence[SignalName]] = {}
 
     def ready(self, tenant: Tenant) -> Index[RunState]:
         return self._tenants[tenant.name][1]
@@ -94,10 +124,16 @@ class MemoryTable:
         return self._remembered.get(identity) or self._still_open.get(identity)
 
     def insert(self, run: RunState) -> None:
-        run.number = next(self._numbers)
+        run.number = self.last_number = self.last_number + 1
         self.runs[run.id] = run
-        trigger = run.triggers[0]
-        self._remember((trigger.source, trigger.id), run.id)
+        if run.parent is None:
+            self._remember((run.triggers[0].source, run.triggers[0].id), run.id)
+        else:
+            # The children of one run are listed together, so their numbers must differ.
+            theirs = run.parent.queue.table
+            run.number = max(run.number, theirs.last_number + (theirs is not self))
+            self.last_number = theirs.last_number = run.number
+            self._children.setdefault(run.parent.run_id, []).append(run)
 
     def join(self, batch: RunState, member: RunState) -> None:
         batch.triggers += member.triggers
@@ -130,9 +166,14 @@ class MemoryTable:
         self._on_stopping(run)
 
     def ended(self, run: RunState) -> None:
+        if run.parent is not None:
+            if run.parent.run_id not in self._children:  # its parent has gone first
+                self._forget(run)
+            self._on_ended(run)
+            return
         finished = self.finished
         finished.append(run)
-        self._finished_bytes += run.bytes + (len(run.result) if run.result else 0)
+        self._finished_bytes += self._bytes_of(run)
         while len(finished) > self._max_finished or self._finished_bytes > MAX_FINISHED_BYTES:
             self._expire(finished.popleft())
         for trigger in run.triggers if self._still_open else ():
@@ -140,20 +181,125 @@ class MemoryTable:
         self._on_ended(run)
 
     def reopen(self, run: RunState) -> None:
-        """Take a dead letter out of the history, before it is retried or discarded."""
-        self.finished.remove(run)
-        self._finished_bytes -= run.bytes
+        if run.parent is None:
+            self.finished.remove(run)
+            self._finished_bytes -= self._bytes_of(run)
+
+    def woken(self, run: RunState) -> None:
+        self._on_woken(run)
+
+    def run_by_id(self, run_id: str) -> RunState | None:
+        return self.runs.get(run_id)
+
+    def result_of(self, run: RunState) -> str | None:
+        return run.result
+
+    def send(self, address: Any, message: Message) -> None:
+        self.outbox.append((address, message))
+
+    def entry(self, run: RunState, key: str) -> Entry | None:
+        return journal.entries.get(key) if (journal := self._journals.get(run)) else None
+
+    def prefetch_entries(self, run: RunState, keys: Sequence[str]) -> None:
+        """They are all at hand."""
+
+    def entries_of(self, run: RunState, since: int | None = None) -> Sequence[Entry]:
+        if (journal := self._journals.get(run)) is None:
+            return []
+        if since is None:
+            return list(journal.entries.values())
+        newest_first = reversed(journal.children.values())
+        return list(itertools.takewhile(lambda entry: entry.revision > since, newest_first))
+
+    def put_entry(self, run: RunState, entry: Entry) -> None:
+        if (journal := self._journals.get(run)) is None:
+            journal = self._journals[run] = _Journal()
+        old = journal.entries.get(entry.key)
+        journal.entries[entry.key] = entry
+        if run.state not in FINAL:  # the bytes of a finished run have been counted
+            journal.bytes += len(entry.value or "") + (0 if old else _ENTRY_BYTES)
+        if entry.kind == CHILD:
+            journal.children[entry.key] = entry
+            if old is None or old.revision != entry.revision:
+                journal.children.move_to_end(entry.key)
+            if old is None:
+                journal.bytes += _CHILD_BYTES
+
+    def has_signal(self, tenant: str | None, signal_id: str) -> bool:
+        return (tenant, signal_id) in self._signal_ids
+
+    def add_signal(self, signal: SignalState) -> None:
+        self._signals.setdefault((signal.tenant, signal.name), []).append(signal)
+        self._signals_in_order.append(signal)
+        if signal.id is not None:
+            self._signal_ids.add((signal.tenant, signal.id))
+
+    def signals(self, name: SignalName, since: float, limit: int) -> Sequence[SignalState]:
+        named = self._signals.get(name, [])
+        first = bisect.bisect_left(named, since, key=lambda each: each.sent_at)
+        return named[first : first + limit]
+
+    def drop_signals(self, before: float, limit: int) -> Sequence[int]:
+        before = min([before, *(run.first_signal_time for run in self.open_runs())])
+        signals = self._signals_in_order
+        sizes: list[int] = []
+        while signals and signals[0].sent_at < before and len(sizes) < limit:
+            signal = signals.popleft()
+            self._signal_ids.discard((signal.tenant, signal.id))
+            del self._signals[name := (signal.tenant, signal.name)][0]
+            if not self._signals[name]:
+                del self._signals[name]
+            sizes.append(signal.bytes)
+        return sizes
+
+    def await_signals(self, run: RunState, names: Sequence[SignalName]) -> None:
+        for name in self._awaited_signals.pop(run, ()):
+            if (waiters := self._signal_waiters.get(name)) is not None:
+                waiters.pop(run, None)
+                if not waiters:
+                    del self._signal_waiters[name]
+        for name in names:
+            self._signal_waiters.setdefault(name, {})[run] = None
+            self._awaited_signals[run] = names
+
+    def take_signal_waiters(self, name: SignalName) -> Sequence[RunState]:
+        return list(self._signal_waiters.pop(name, ()))
+
+    def children_of(self, parent_id: str) -> list[RunState]:
+        """In whichever queues they are."""
+        journal = self._journals.get(parent) if (parent := self.runs.get(parent_id)) else None
+        tables = (
+            {self, *(each.queue.table for each in journal.children.values())} if journal else {self}
+        )
+        return [run for table in tables for run in table._children.get(parent_id, ())]
+
+    def forget_children(self, parent_id: str) -> None:
+        for child in self._children.pop(parent_id, ()):
+            if child.state in FINAL:
+                self._forget(child)
 
     def open_runs(self) -> list[RunState]:
         return [run for id, run in self.runs.items() if run.state not in FINAL and run.id == id]
 
     def _expire(self, run: RunState) -> None:
-        self._finished_bytes -= run.bytes + (len(run.result) if run.result else 0)
-        self.totals.counts[run.state] -= 1
+        self._finished_bytes -= self._bytes_of(run)
         self.has_expired_runs = True
+        self._forget(run)
+
+    def _bytes_of(self, run: RunState) -> int:
+        size = run.bytes + (len(run.result) if run.result else 0)
+        return (
+            size + self._journals[run].bytes if run.has_journal and run in self._journals else size
+        )
+
+    def _forget(self, run: RunState) -> None:
+        self.totals.counts[run.state] -= 1
+        if run.has_journal and (journal := self._journals.pop(run, None)):
+            for queue in {child.queue for child in journal.children.values()}:
+                queue.table.forget_children(run.id)
         del self.runs[run.id]
-        if run.asked:
-            del self.approvals[run]
+        if self.approvals:
+            self.approvals.pop(run, None)
         if self._member_ids:
             for member_id in self._member_ids.pop(run, ()):
                 del self.runs[member_id]

@@ -92,14 +92,13 @@ class QueueProcedure:
         table.save()
         change.bodies = ask_for_bodies(tx.ask_after_commit, change.needs_bodies)
 
+        sent_to = {QueueName(queue).topic: queue for queue in {queue for queue, _ in table.sent}}
         has_new_work = any(map(bool.__gt__, _kinds_of_work(table.totals), had_work))
-        if has_new_work or table.totals.next_timer < timer:
-            tx.broadcasts.add(self.queue.topic)
+        if has_new_work or table.totals.next_timer < timer or table.woken_runs or sent_to:
+            tx.broadcasts.update((self.queue.topic, *sent_to))
         tx.broadcasts.update(run.id for run in table.ended_runs if run.awaited)
-        ended, stopping = table.ended_runs, table.stopping_runs
-        tx.notices.append(
-            QueueNotice(self.queue.topic, table.totals, tx.now, self, ended, stopping)
-        )
+        happened = (table.ended_runs, table.stopping_runs, table.woken_runs, sent_to)
+        tx.notices.append(QueueNotice(self.queue.topic, table.totals, tx.now, self, *happened))
         return results
 
 
@@ -107,6 +106,8 @@ def copy_of_new(run: RunState) -> RunState:
     copy = RunState(run.id, run.rerun_failed, run.bytes)
     copy.triggers = run.triggers
     copy.take_labels(run)
+    copy.parent, copy.signals_since = run.parent, run.signals_since
+    copy.submitted_by = run.submitted_by
     return copy
 
 

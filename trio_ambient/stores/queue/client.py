@@ -1,6 +1,7 @@
 """Sends operations to a queue, from Trio's thread."""
 
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -77,22 +78,23 @@ class QueueClient:
         line: trio.Semaphore | None = None
         self._bytes_of_senders += held
         try:
-            while not sender.closed:
-                seen = self._times_room_was_made
-                answer = await self.database.result_of(self.send(put, size))
-                if isinstance(answer, list):
-                    return answer
-                sender.raise_unless_it_may_wait(answer)
-                if line is None:
-                    line = await self._reach_front(sender, answer, runs[0], due)
-                if seen == self._times_room_was_made:
-                    # Time-limited, because another process may make room without telling us.
-                    with trio.move_on_after(_FULL_RETRY_SECONDS):
-                        await self._waiting_for_room.park()
+            async with AsyncExitStack() as waiting:
+                while not sender.closed:
+                    seen = self._times_room_was_made
+                    answer = await self.database.result_of(self.send(put, size))
+                    if isinstance(answer, list):
+                        return answer
+                    sender.raise_unless_it_may_wait(answer)
+                    if line is None:
+                        await waiting.enter_async_context(sender.while_full())
+                        line = await self._reach_front(sender, answer, runs[0], due)
+                        waiting.callback(line.release)
+                    if seen == self._times_room_was_made:
+                        # Time-limited, because another process may make room without telling us.
+                        with trio.move_on_after(_FULL_RETRY_SECONDS):
+                            await self._waiting_for_room.park()
         finally:
             self._bytes_of_senders -= held
-            if line is not None:
-                line.release()
         raise IntakeClosed
 
     async def _reach_front(

@@ -5,8 +5,8 @@ import logging
 import math
 import operator
 import secrets
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from functools import partial
 
 import trio
@@ -17,6 +17,7 @@ from ...queue.admission import PendingLimits
 from ...queue.approvals import ApprovalState, FoundApproval
 from ...queue.flow import Flow, WhenBusy
 from ...queue.interface import NOW, Attempt, Commit, Consumer, ConsumerTerms, Due, RunRef, Sender
+from ...queue.journal import Changes, News, Question
 from ...queue.ordering import next_change, startable
 from ...queue.scheduler import Scheduler, is_suspect
 from ...queue.states import (
@@ -81,7 +82,8 @@ class StoreConsumer(Consumer):
         # Runs that this process put back to wait. Its statistics count them as pending.
         self._deferred: dict[int, RunState] = {}
         self._last_settlement: DatabaseRequest | None = None
-        self._suspect_is_next = self._refused = self._sources_ended = False
+        self._suspect_is_next = self._refused = self._sources_ended = self._is_draining = False
+        self._wanted: dict[str, trio.Event] = {}  # to be claimed out of turn: see `see_through`
 
     @property
     def depth(self) -> int:
@@ -91,6 +93,13 @@ class StoreConsumer(Consumer):
     def room(self) -> int:
         most = min(self._limits.runs, self._limits.open_runs - self._watcher.totals.counts[RUNNING])
         return int(most) - self._watcher.totals.backlog
+
+    @property
+    def epoch(self) -> float:
+        return 0.0
+
+    def now(self) -> float:
+        return self._watcher.now
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
@@ -134,17 +143,25 @@ class StoreConsumer(Consumer):
 
     async def wait_for_work(self) -> int:
         # On a full disk the queue shows work but every claim fails. Pause, so as not to spin.
-        if self._refused:
+        if self._refused and not self._is_draining:
             self._refused = False
             await trio.sleep(_REFUSED_SECONDS)
-        if self._suspect_is_next:
+        if self._suspect_is_next and not self._is_draining:
             self._suspect_is_next = False
             await self._isolation.reserve(self)
             return _MAX_CLAIM
         # Waiting holds no slot, so neither an idle queue nor an outage starves a shared limiter.
         watcher = self._watcher
         while True:
+            if self._is_draining and not self._wanted:
+                # What waits is safe where it is.
+                if self._sources_ended and not self._leases.held:
+                    return 0
+                await self._dispatcher.park()
+                continue
             await self._isolation.wait_until_free()
+            if self._wanted:
+                return len(self._wanted)
             if startable(watcher.totals, self._flow, now := watcher.now):
                 return _MAX_CLAIM
             if self._sources_ended and watcher.has_totals and not self._has_open_runs():
@@ -156,11 +173,12 @@ class StoreConsumer(Consumer):
     async def claim(self, limit: int) -> list[Claim]:
         isolation = self._isolation
         alone = isolation.is_reserved_for(self)
-        if isolation.is_reserved and not alone:
+        if (isolation.is_reserved and not alone) or (self._is_draining and not self._wanted):
             return []
         isolation.count(+1)
+        only = list(itertools.islice(self._wanted, limit))
         try:
-            claims = await self._take(limit, alone)
+            claims = await self._take(limit, alone, only)
             isolation.count(len(claims))
         finally:
             isolation.count(-1)
@@ -169,7 +187,11 @@ class StoreConsumer(Consumer):
             isolation.hand_to(claims[0])
         self._leases.held.update(claims)
         self._leases.being_claimed = None
+        for run_id in only:
+            self._wanted.pop(run_id).set()
         for claim in claims:
+            if claim.run.ending is not None:
+                continue  # it only undoes its steps, and is counted for how it ended
             self._counters.running += claim.run.size
             if self._deferred.pop(claim.run.number, None) is None:
                 self._counters.accepted += claim.run.size
@@ -188,17 +210,53 @@ class StoreConsumer(Consumer):
         self._settled.unpark_all()
         self._isolation.count(-1)
         self._isolation.release(attempt)
-        self._counters.running -= run.size
+        if self._is_draining:
+            self._dispatcher.unpark_all()
         if attempt.stopped == LEASE_LOST and ending.outcome is not Outcome.COMPLETED:
             ending = Ending(Outcome.CANCELLED)  # as at a shutdown, which costs no attempt
-        if (state := _COUNTED_AS.get(ending.outcome)) is not None and ending.wait is None:
-            self._counters.count_end(run, state, attempt.stopped)
-        else:
-            self._deferred[run.number] = RunState(run.id, size=run.size)
+        if run.ending is None:
+            self._counters.running -= run.size
+            if (state := _COUNTED_AS.get(ending.outcome)) is not None and ending.wait is None:
+                self._counters.count_end(run, state, attempt.stopped)
+            else:
+                self._deferred[run.number] = RunState(run.id, size=run.size)
         is_crash = attempt.stalled and ending.outcome is not Outcome.COMPLETED
         arguments = (run.number, run.lease, self._terms if is_crash else ending)
         settle = Operation(operations.settle, arguments, run.number)
         self._last_settlement = self._client.send(settle, len(ending.result or ""))
+
+    def record(self, attempt: Attempt, changes: Changes) -> Callable[[], Awaitable[float]]:
+        size = sum(len(entry.value or "") for entry in changes.entries)
+        size += sum(len(child.body) for child in changes.start)
+        request = self._client.send(_of(attempt, operations.record, changes), size)
+
+        async def committed() -> float:
+            await request.done.wait()
+            if isinstance(request.result, Exception):
+                raise request.result
+            return float(request.result)
+
+        return committed
+
+    async def news(self, attempt: Attempt, question: Question) -> News:
+        news: News = await self._client.ask(_of(attempt, operations.news, question), math.inf)
+        return news
+
+    def set_idle(self, attempt: Attempt, is_idle: bool) -> None:
+        if attempt.run.tenant is not None and attempt.outcome is None:
+            self._client.send(_of(attempt, operations.set_idle, is_idle))
+
+    def waiting_for_room(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    async def see_through(self, run_id: str) -> None:
+        await self._watcher.let_incoming_go_first()
+        if self._is_worker:
+            tried = self._wanted.setdefault(run_id, trio.Event())
+            self._dispatcher.unpark_all()
+            await tried.wait()
+        while any(claim.run.id == run_id for claim in self._leases.held):
+            await self._settled.park()
 
     def spend(self, attempt: Attempt, usage: Usage) -> None:
         self._client.send(
@@ -209,16 +267,11 @@ class StoreConsumer(Consumer):
         return await self._client.database.read(partial(self._wait_for_budget, attempt.run.tenant))
 
     async def request_approval(self, attempt: Attempt, asked: ApprovalState) -> FoundApproval:
-        number = attempt.run.number
-        request = Operation(operations.request_approval, (number, attempt.run.lease, asked), number)
-        state, now = await self._client.ask(request)
+        state, now = await self._client.ask(_of(attempt, operations.request_approval, asked))
         return FoundApproval(state, self._client.queue.text, now)
 
     async def withdraw_approval(self, attempt: Attempt, place: str) -> None:
-        number = attempt.run.number
-        await self._client.ask(
-            Operation(operations.withdraw_approval, (number, attempt.run.lease, place), number)
-        )
+        await self._client.ask(_of(attempt, operations.withdraw_approval, place))
 
     def is_busy(self) -> bool:
         return bool(self._leases.held)
@@ -227,15 +280,17 @@ class StoreConsumer(Consumer):
         await self._settled.park()
 
     def drain(self, deadline: float) -> None:
+        self._is_draining = True
         self._client.refuse_closed_senders()
 
     def finish(self) -> None:
         self._sources_ended = True
         self._dispatcher.unpark_all()
 
-    async def _take(self, limit: int, suspects: bool) -> list[Claim]:
+    async def _take(self, limit: int, suspects: bool, only: Sequence[str]) -> list[Claim]:
         lease = self._leases.being_claimed = secrets.randbits(63)
-        claim = Operation(operations.claim, (self._terms, lease, limit, suspects), starts=limit)
+        arguments = (self._terms, lease, limit, suspects, only)
+        claim = Operation(operations.claim, arguments, starts=limit)
         try:
             claimed: operations.Claimed = await self._client.ask(claim, patience=0)
             await decode_triggers(claimed.runs, claimed.bodies())
@@ -279,10 +334,19 @@ class StoreConsumer(Consumer):
             for claim in self._leases.held:
                 if claim.run.number == run.number and run.stop is not None:
                     claim.stop(run.stop)
+        if notice.totals.wakes != before.wakes:
+            self._pass_on_wakes(notice.woken, notice.totals.wakes - before.wakes)
         for run in notice.ended:
             self._count_end(run, notice.origin is self._client.procedure)
         if self._deferred and (last := self._last_settlement) and last.done.is_set():
             self._forget_deferred(len(self._deferred) - self.depth - notice.totals.counts[RUNNING])
+
+    def _pass_on_wakes(self, woken: Sequence[RunState], count: int) -> None:
+        """If another process has woken some, we cannot tell which."""
+        numbers = {run.number for run in woken}
+        for claim in self._leases.held:
+            if claim.on_news is not None and (count != len(woken) or claim.run.number in numbers):
+                claim.on_news()
 
     def _count_end(self, run: RunState, is_our_doing: bool) -> None:
         """Counts those that ended without being claimed. ``settle`` counts the others."""
@@ -296,6 +360,11 @@ class StoreConsumer(Consumer):
         """Other processes have finished that many. Here they count as released claims."""
         for number in list(itertools.islice(self._deferred, max(count, 0))):
             self._counters.count_end(self._deferred.pop(number), CANCELLED, None)
+
+
+def _of(attempt: Attempt, apply: Callable[..., object], argument: object) -> Operation:
+    """An operation that needs the attempt's lease."""
+    return Operation(apply, (attempt.run.number, attempt.run.lease, argument), attempt.run.number)
 
 
 def _load(totals: Totals) -> tuple[int, ...]:

@@ -27,6 +27,10 @@ SELECT number FROM ambient_runs $indexed_by_ambient_runs_of_tenant
 WHERE tenant_name <> '' AND (queue || '"' || tenant_name) = ? AND -number > ?
 ORDER BY -number LIMIT ?
 """
+_OF_PARENT = """
+SELECT number FROM ambient_runs $indexed_by_ambient_runs_children
+WHERE parent_id = ? AND -number > ? ORDER BY -number LIMIT ?
+"""
 _OF_SOURCE = """
 SELECT -negated FROM (
     SELECT DISTINCT -run AS negated
@@ -42,7 +46,9 @@ _OF_SHORT_ID = """
 SELECT number, queue FROM ambient_runs
 WHERE number BETWEEN ? AND ? AND substr(id, length(id) - 7) = ?
 """
-_LABELS = "SELECT number, id, state, key_name, tenant_name FROM ambient_runs WHERE number $in_list"
+_LABELS = """
+SELECT number, id, state, key_name, tenant_name, parent_id FROM ambient_runs WHERE number $in_list
+"""
 # Here and below, `|| ''` and `+ 0` change no value. They stop the planner from using an index on
 # that column, so that only the intended index can serve the query.
 _HAS_SOURCE = "SELECT run FROM ambient_run_triggers WHERE run = ? AND source || '' = ? LIMIT 1"
@@ -60,7 +66,7 @@ _NEXT_WITH_SCHEDULES = "SELECT queue FROM ambient_schedules WHERE queue > ? ORDE
 def find(
     tx: Transaction, queue: str | None, search: Search
 ) -> tuple[records.UndecodedRuns, int | None]:
-    queues = records.stored_queues(tx, queue)
+    queues = records.stored_queues(tx, None if search.parent_id else queue)
     by_scan = search.short_id is not None and search.trigger_id is None
     numbers, older = search.page_of(*(_scan if by_scan else _look_up)(tx, queues, search))
     return records.read(tx, numbers, brief=search.brief), older
@@ -80,7 +86,9 @@ def _look_up(
 ) -> tuple[list[int], int | None]:
     """Each filter has an index. With several, the rarest gives candidates for the rest to check."""
     filters = (search.status, search.source, search.key, search.tenant, search.trigger_id)
-    is_combined = sum(each is not None for each in (*filters, search.short_id)) > 1
+    is_combined = (
+        sum(each is not None for each in (*filters, search.short_id, search.parent_id)) > 1
+    )
     wanted = max(search.limit + 1, _MAX_CANDIDATES if is_combined else 0)
     found = [sorted(set(each), reverse=True) for each in _candidates(tx, queues, search, wanted)]
     rarest = min(
@@ -122,6 +130,9 @@ def _candidates(
         found = tx.all(_OF_TRIGGER, name(search.trigger_id))
         yield [number for number, queue in found if queue in queues and number < search.below]
         return
+    if search.parent_id is not None:
+        yield [n for (n,) in tx.all(_OF_PARENT, name(search.parent_id), -search.below, wanted)]
+        return
     labels = {
         _OF_SOURCE: None if search.source is None else name(search.source),
         _OF_KEY: None if search.key is None else name(search.key),
@@ -140,8 +151,9 @@ def _matching(tx: Transaction, numbers: list[int], search: Search) -> list[int]:
     states = set(search.states)
     passed = [
         number
-        for number, id, state, key, tenant in tx.all(_LABELS, numbers)
+        for number, id, state, key, tenant, parent_id in tx.all(_LABELS, numbers)
         if state in states
+        and search.parent_id in (None, parent_id)
         and search.short_id in (None, short_id(id))
         and (search.key is None or key == name(search.key))
         and (search.tenant is None or tenant == rows.tenant_name(search.tenant))

@@ -7,7 +7,9 @@ from typing import NamedTuple
 from ...queue.admission import PendingLimits, Refusal
 from ...queue.approvals import ApprovalState, Decision, approval_not_found, attempt_has_ended
 from ...queue.interface import NOW, Due
+from ...queue.journal import Changes, News, Question
 from ...queue.records import not_found
+from ...queue.signals import SignalLimits, SignalState
 from ...queue.states import (
     FINAL,
     INCOMING,
@@ -78,13 +80,22 @@ def pass_time(change: QueueChange) -> None:
 
 
 def claim(
-    change: QueueChange, terms: LeaseTerms, lease: int, limit: int, suspects: bool
+    change: QueueChange,
+    terms: LeaseTerms,
+    lease: int,
+    limit: int,
+    suspects: bool,
+    only: Sequence[str] = (),
 ) -> Claimed:
+    """``only`` has the ids of the runs to start, out of turn."""
     scheduler, now = change.scheduler, change.now
     runs: list[RunState] = []
     size = 0
+    chosen = filter(None, map(change.table.run_by_id, only))
+    started = (run for run in chosen if scheduler.start_out_of_turn(run, now))
     while len(runs) < limit and size < _MAX_CLAIM_BYTES:
-        if (run := scheduler.start_next(now, suspects=suspects)) is None:
+        run = next(started, None) if only else scheduler.start_next(now, suspects=suspects)
+        if run is None:
             break
         run.worker, run.lease, run.lease_until = terms.worker, lease, now + terms.lease_seconds
         runs.append(run)
@@ -92,7 +103,7 @@ def claim(
         if suspects and len(runs) == 1:
             limit = _group_size(run, limit)
     change.needs_bodies += runs
-    suspect_is_next = len(runs) < limit and scheduler.suspect_is_next(now)
+    suspect_is_next = len(runs) < limit and not only and scheduler.suspect_is_next(now)
     return Claimed(runs, lambda: change.bodies(), change.tx.began, suspect_is_next)
 
 
@@ -143,9 +154,25 @@ def spend(change: QueueChange, number: int, usage: Usage) -> None:
 def request_approval(
     change: QueueChange, number: int, lease: int, asked: ApprovalState
 ) -> tuple[ApprovalState, float]:
-    if (run := change.run(number)) is None or run.lease != lease:
-        raise attempt_has_ended()
+    run = _held(change, number, lease)
     return change.scheduler.request_approval(run, asked, change.now), change.now
+
+
+def record(change: QueueChange, number: int, lease: int, changes: Changes) -> float:
+    change.scheduler.record(_held(change, number, lease), changes, change.now)
+    return change.now
+
+
+def news(change: QueueChange, number: int, lease: int, question: Question) -> News:
+    return change.scheduler.news(_held(change, number, lease), question, change.now)
+
+
+def set_idle(change: QueueChange, number: int, lease: int, is_idle: bool) -> None:
+    change.scheduler.set_idle(_held(change, number, lease), is_idle, change.now)
+
+
+def signal(change: QueueChange, sent: SignalState, limits: SignalLimits) -> bool:
+    return change.scheduler.signal(sent, limits, change.now)
 
 
 def withdraw_approval(change: QueueChange, number: int, lease: int, place: str) -> None:
@@ -190,6 +217,12 @@ def _group_size(suspect: RunState, slots: int) -> int:
     """Each further crash quarters the group that it hit, so few runs ever have to go alone."""
     crashes = max(suspect.attempts_lost_to_crashes - SUSPECT_AFTER + 1, 0)
     return max(slots >> 2 * crashes, 1)
+
+
+def _held(change: QueueChange, number: int, lease: int) -> RunState:
+    if (run := change.run(number)) is None or run.lease != lease:
+        raise attempt_has_ended()
+    return run
 
 
 def _existing(change: QueueChange, number: int) -> RunState:

@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Callable, Sequence
 
-from ...queue.table import Entry, HeapIndex, Item, Window
+from ...queue.table import HeapIndex, Item, Window, WindowEntry
 
 SortKey = tuple[float, int]
 START: SortKey = (-1e18, 0)
@@ -70,17 +70,17 @@ class PagedIndex(HeapIndex[Item]):
 class PagedWindow(Window):
     """``entries`` has only what this transaction added. ``fetch(total)`` reads those above it."""
 
-    def __init__(self, total: int, fetch: Callable[[int], list[Entry]]) -> None:
+    def __init__(self, total: int, fetch: Callable[[int], list[WindowEntry]]) -> None:
         super().__init__()
         self.total = self._stored_total = total
         self._fetch = fetch
-        self._page: list[Entry] = []
+        self._page: list[WindowEntry] = []
         self._page_above = 0
 
-    def fill(self, above: int, page: list[Entry]) -> None:
+    def fill(self, above: int, page: list[WindowEntry]) -> None:
         self._page_above, self._page = above, page
 
-    def first_above(self, total: int) -> Entry | None:
+    def first_above(self, total: int) -> WindowEntry | None:
         if max(total, 0) < self._stored_total:
             if not (self._page and self._page_above <= total < self._page[-1].total):
                 self.fill(total, self._fetch(total))

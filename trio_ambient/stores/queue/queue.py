@@ -11,7 +11,7 @@ import attrs
 import trio
 
 from ...errors import AmbientError
-from ...events import Event, wire
+from ...events import Event, TriggerEvent, wire
 from ...queue.admission import PendingLimits
 from ...queue.approvals import Decision, FoundApproval, approval_not_found
 from ...queue.interface import NOW, Consumer, ConsumerTerms, Due, Queue, RunRef, Sender
@@ -21,24 +21,28 @@ from ...queue.records import (
     RunRecord,
     Search,
     Spending,
+    Step,
     Throughput,
+    as_steps,
     check_period,
     not_found,
 )
+from ...queue.signals import SignalLimits, SignalState, checked_signal
 from ...queue.states import FINAL, RunState
+from ...run.follow_ups import put_once, put_unclassified, run_to_submit
 from ...run.handle import RunHandle
 from ...run.intake import checked_due, put_all
-from ...run.run import put_unclassified, run_to_submit
+from ...run.signals import send_signal
 from ...sources.cron import Schedules
 from .. import session_rows, text
 from ..database import PATIENCE_SECONDS, Database, DatabaseRequest, Procedure
 from ..drivers.driver import Transaction
 from ..schedules import StoreSchedules
-from . import approvals, inbox, inspection, operations, records
+from . import approvals, inbox, inspection, journal, operations, records
 from .changes import Operation
 from .client import QueueClient
 from .consumer import StoreConsumer
-from .rows import QueueName
+from .rows import QueueName, body_of
 from .settings import MAX_BACKLOG, MAX_BACKLOG_BYTES, Program, QueueSettings
 
 if TYPE_CHECKING:
@@ -102,10 +106,17 @@ class StoreQueue(Queue):
         for each payload, to make a repeat harmless.
         """
         put_some, make_run = (
-            partial(put_unclassified, self),
+            partial(put_once, self, partial(put_unclassified, self)),
             partial(run_to_submit, self.name, priority),
         )
         return await put_all(put_some, payloads, ids, checked_due(delay, at), make_run)
+
+    async def signal(
+        self, name: str, payload: Any = None, *, id: str | None = None, tenant: object = None
+    ) -> None:
+        """Send a signal, as ``AmbientAgent.signal`` does, whether or not any worker is up."""
+        has_tenants = tenant is None and await self._read(_has_tenants, text.name(self.name))
+        await send_signal(self, checked_signal(name, payload, id, tenant, has_tenants))
 
     @property
     def schedules(self) -> Schedules:
@@ -120,6 +131,32 @@ class StoreQueue(Queue):
                 await self._program.check(store._database, QueueName(self.name))
             accepted = await store._client(self.name).put(runs, sender, self._limits, due)
         return [each.run_id for each in accepted]
+
+    @property
+    def address(self) -> str:
+        return self.name
+
+    async def can_reach(self, other: Queue) -> bool:
+        if not isinstance(other, StoreQueue):
+            return False
+        async with self._database() as ours, other._database() as theirs:
+            return ours is theirs or ours.driver.name == theirs.driver.name
+
+    def text_of(self, trigger: TriggerEvent) -> str:
+        return body_of(trigger)
+
+    async def put_signal(self, signal: SignalState) -> None:
+        limits = SignalLimits(self._max_backlog, self._max_pending_bytes)
+        async with self._opened() as store:
+            # What a client submitted before this signal must be accepted before it.
+            await inbox.take_all(store._database)
+            await store._client(self.name).ask(Operation(operations.signal, (signal, limits)))
+
+    async def steps_of(self, run: RunRef) -> list[Step]:
+        async with self._database() as database:
+            found = await _locate(database, run)
+            entries = await database.read(lambda tx: journal.entries_of(tx, found.number))
+        return as_steps(entries, found.state in FINAL)
 
     async def get_run(self, run: RunRef) -> RunRecord:
         async with self._database() as database:
@@ -253,6 +290,10 @@ class StoreQueue(Queue):
             found = await _locate(store._database, run)
             change = Operation(operation, (found.number, *arguments), found.number)
             return await store._client(text.readable(found.queue)).ask(change)
+
+
+def _has_tenants(tx: Transaction, queue: str) -> bool:
+    return bool(tx.value("SELECT has_tenants FROM ambient_queue_settings WHERE name = ?", queue))
 
 
 async def _read_run(

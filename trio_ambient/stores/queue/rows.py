@@ -1,17 +1,21 @@
 """Runs and their triggers as rows: writing them, reading them, and knowing a repeated id."""
 
 import json
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from operator import attrgetter
+from typing import Any, NamedTuple
 
 import attrs
 import trio
 
 from ...errors import AmbientError, describe_error
 from ...events import TriggerEvent
-from ...queue.states import RunState
+from ...queue.messages import Cancel, Ended, Message, Probe, Start, Undo
+from ...queue.states import Parent, RunState
 from ...queue.table import Totals
+from ...queue.transitions import key_queues_of
 from ..drivers.driver import Answer, Row, Transaction, overwrite
 from ..text import name, number, to_json
 
@@ -34,7 +38,7 @@ _FIELDS = (
     *("number", "id", "state", "position", "rank", "ticket", "not_before", "attempts", "bytes"),
     *("rerun_failed", "worker", "lease", "lease_until", "accepted_at", "started_at", "finished_at"),
 )
-_IN_OTHER_PLACES = {"result", "triggers", "failures", "joined"}
+_IN_OTHER_PLACES = {"result", "triggers", "failures", "joined", "signal"}
 _DETAILS = {
     field.name: field.default
     for field in attrs.fields(RunState)
@@ -51,12 +55,15 @@ POSITION, RANK, TICKET, NOT_BEFORE = map(
     _FIELDS.index, ("position", "rank", "ticket", "not_before")
 )
 
-_TEXTS = ["details", "key_name", "session_name", "tenant_name"]
+NEVER = 1e300
+"""Stands for an infinite ``not_before``, which PostgreSQL does not take in JSON."""
+
+_DERIVED = ["details", "key_name", "session_name", "tenant_name", "parent_id", "signals_since"]
 _CHANGING = [
     *(column for column in _FIELDS if column not in ("number", "id", "accepted_at")),
-    *_TEXTS,
+    *_DERIVED,
 ]
-_SAVED_COLUMNS = (*_FIELDS, *_TEXTS, "queue", "result")
+_SAVED_COLUMNS = (*_FIELDS, *_DERIVED, "queue", "result")
 # A result is not loaded with its run, so saving a run without one must keep the stored one.
 _OVERWRITE_RUN = (
     overwrite("number", _CHANGING) + ", result = coalesce(excluded.result, ambient_runs.result)"
@@ -71,16 +78,25 @@ def save_runs(tx: Transaction, queue: str, runs: Iterable[RunState]) -> None:
 
 def _row_of(run: RunState, queue: str) -> Row:
     if (values := _details_of(run)) == _DEFAULT_DETAILS:
-        return (*_fields_of(run), None, None, None, "", queue, run.result)
+        return (*_fields_of(run), None, None, None, "", None, None, queue, run.result)
     details = {
         field: value
         for field, value, default in zip(_DETAILS, values, _DEFAULT_DETAILS, strict=True)
         if value != default
     }
-    key = None if run.key is None else name(run.key)
-    session = None if run.session is None else name(run.session)
-    names = (key, session, tenant_name(run.tenant), queue)
-    return (*_fields_of(run), _encode(details), *names, run.result)
+    labels = {"key": run.key, "session": run.session}
+    parent_id = signals_since = None
+    if run.parent is not None:
+        parent_id = run.parent.run_id
+        if run.finished_at is None:
+            signals_since = run.signals_since
+            labels |= dict(key_queues_of(run))  # it may stand in a line that is lent to it
+    key, session = (None if text is None else name(text) for text in labels.values())
+    fields = _fields_of(run)
+    if run.not_before == math.inf:
+        fields = (*fields[:NOT_BEFORE], NEVER, *fields[NOT_BEFORE + 1 :])
+    names = (key, session, tenant_name(run.tenant), parent_id, signals_since, queue)
+    return (*fields, _encode(details), *names, run.result)
 
 
 def run_of(row: Row) -> RunState:
@@ -94,6 +110,9 @@ def run_of(row: Row) -> RunState:
     if details is not None:
         for field, value in json.loads(details).items():
             setattr(run, field, value)
+        run.parent = run.parent and Parent(*run.parent)
+        if run.not_before == NEVER:
+            run.not_before = math.inf
     return run
 
 
@@ -145,6 +164,28 @@ def ask_for_bodies(
 
 def load_bodies(tx: Transaction, runs: Iterable[RunState]) -> dict[int, list[str]]:
     return ask_for_bodies(tx.ask, runs)()
+
+
+class Forget(NamedTuple):
+    """A message to the queue of a deleted run's children, which are kept no longer than it."""
+
+    run_id: str
+
+
+MESSAGE_KINDS: dict[str, Any] = {k.__name__: k for k in (Cancel, Undo, Ended, Probe, Forget)}
+
+
+def save_messages(tx: Transaction, messages: Iterable[tuple[str, Message | Forget]]) -> None:
+    """Each comes with the name of the queue that it is for."""
+    rows = []
+    for queue, message in messages:
+        fields: Sequence[object] = message
+        if isinstance(message, Start):
+            run = message.run
+            fields = (run.id, run.bytes, run.tenant, run.signals_since, run.parent, message.body)
+        body = _encode([type(message).__name__, *fields])
+        rows.append((name(queue), len(body), body))
+    tx.insert("ambient_messages", ("queue", "bytes", "body"), rows)
 
 
 def totals_of(text: str | None) -> Totals:

@@ -12,20 +12,29 @@ from functools import partial
 
 from ...queue.approvals import ApprovalState
 from ...queue.flow import Flow
-from ...queue.states import HAS_TIMER, RESUMED, FailedAttempt, RunState
+from ...queue.journal import Entry
+from ...queue.messages import Message
+from ...queue.signals import SignalName, SignalState
+from ...queue.states import HAS_TIMER, OPEN, RESUMED, FailedAttempt, RunState
 from ...queue.table import Index, KeyQueueName, Tenant, Window, scope_of
 from ...queue.transitions import key_queues_of
 from ..drivers.driver import Row, Transaction
-from ..text import name
+from ..text import name, readable
 from . import rows
 from .approvals import ApprovalRows
+from .journal import JournalRows, SignalRows
 from .paging import START, PagedIndex, SortKey
-from .rows import COLUMNS, NOT_BEFORE, POSITION, RANK, TICKET, TriggerRows
+from .rows import COLUMNS, NOT_BEFORE, POSITION, RANK, TICKET, Forget, TriggerRows
 from .tenants import TenantRows, WindowRows
 
 Entries = list[tuple[float, int, RunState]]
 
 _BY_NUMBER = f"SELECT {COLUMNS} FROM ambient_runs WHERE number $in_list"
+_BY_ID = f"SELECT {COLUMNS} FROM ambient_runs WHERE id = ? AND queue || '' = ?"
+_EARLIEST_CHILD = """
+SELECT signals_since FROM ambient_runs $indexed_by_ambient_runs_signals
+WHERE queue = ? AND signals_since IS NOT NULL ORDER BY signals_since LIMIT 1
+"""
 _READY = f"""
 SELECT {COLUMNS} FROM ambient_runs $indexed_by_ambient_runs_ready
 WHERE queue = ? AND tenant_name = ? AND state = 'ready' AND (rank, ticket) > (?, ?)
@@ -89,6 +98,11 @@ class SqlTable:
         read_originals()
         self.ended_runs: list[RunState] = []
         self.stopping_runs: list[RunState] = []
+        self.woken_runs: list[RunState] = []
+        self.sent: list[tuple[str, Message | Forget]] = []
+        self.journal = JournalRows(tx)
+        self._signals = SignalRows(tx, queue)
+        self._by_id: dict[str, RunState | None] = {}
         self._approvals = ApprovalRows(tx, queue)
         self._tenants = TenantRows(tx, queue)
         self._windows = WindowRows(tx, queue, page + 1)
@@ -125,6 +139,12 @@ class SqlTable:
                 self._adopt(row)
         return [self._loaded[number][0] for number in numbers if number in self._loaded]
 
+    def load_by_ids(self, run_ids: Iterable[str]) -> None:
+        wanted = [run_id for run_id in run_ids if run_id not in self._by_id]
+        self._by_id.update(dict.fromkeys(wanted))
+        found = self._tx.select_each(_BY_ID, [(name(each), self._queue) for each in wanted])
+        self._by_id.update({run.id: run for run in map(self._adopt, found)})
+
     def prefetch_for(self, arriving: Sequence[RunState], leaving: Sequence[RunState]) -> None:
         """Read the lines and the tenants that these runs are about to enter or leave."""
         self._prefetch_lines(leaving, 1, 2)  # the run itself, and the one that follows it
@@ -153,14 +173,22 @@ class SqlTable:
         self.triggers.save()
         failures = [(run.number, json.dumps(failure)) for run, failure in self._failures]
         tx.insert("ambient_failures", ("run", "failure"), failures)
+        self.journal.save()
+        rows.save_messages(tx, self.sent)
         self._approvals.save()
         self._tenants.save()
         self._windows.save()
         text = rows.text_of(self.totals)
-        if text != self._stored_totals and (self._stored_totals or self._new):
+        if text != self._stored_totals and (
+            self._stored_totals or self._new or self.totals.signals
+        ):
             tx.run(_SAVE_TOTALS, self._queue, text)
 
     # What follows is `RunTable`.
+
+    @property
+    def address(self) -> str:
+        return readable(self._queue)
 
     def ready(self, tenant: Tenant) -> PagedIndex[RunState]:
         if tenant.name not in self._ready:
@@ -198,6 +226,7 @@ class SqlTable:
 
     def insert(self, run: RunState) -> None:
         self._new.append(run)
+        self._by_id[run.id] = run
         self.triggers.add(run, 0, run)
 
     def join(self, batch: RunState, member: RunState) -> None:
@@ -222,6 +251,59 @@ class SqlTable:
 
     def ended(self, run: RunState) -> None:
         self.ended_runs.append(run)
+
+    def reopen(self, run: RunState) -> None:
+        """Its row is all there is of it."""
+
+    def woken(self, run: RunState) -> None:
+        self.totals.wakes += 1
+        self.woken_runs.append(run)
+
+    def run_by_id(self, run_id: str) -> RunState | None:
+        self.load_by_ids([run_id])
+        return self._by_id[run_id]
+
+    def result_of(self, run: RunState) -> str | None:
+        select = "SELECT result FROM ambient_runs WHERE number = ?"
+        # It was stored by an earlier transaction only if the run had to wait for its children.
+        return run.result or (self._tx.value(select, run.number) if run.has_journal else None)
+
+    def send(self, address: str, message: Message | Forget) -> None:
+        self.sent.append((address, message))
+
+    def entry(self, run: RunState, key: str) -> Entry | None:
+        return self.journal.get(run, key)
+
+    def prefetch_entries(self, run: RunState, keys: Sequence[str]) -> None:
+        self.journal.prefetch((run, key) for key in keys)
+
+    def entries_of(self, run: RunState, since: int | None = None) -> Sequence[Entry]:
+        return self.journal.of(run, since)
+
+    def put_entry(self, run: RunState, entry: Entry) -> None:
+        self.journal.put(run, entry)
+
+    def has_signal(self, tenant: str | None, signal_id: str) -> bool:
+        return self._signals.has(tenant, signal_id)
+
+    def add_signal(self, signal: SignalState) -> None:
+        self._signals.add(signal)
+
+    def signals(self, name: SignalName, since: float, limit: int) -> Sequence[SignalState]:
+        return self._signals.named(name, since, limit)
+
+    def drop_signals(self, before: float, limit: int) -> Sequence[int]:
+        places = [(self._queue, state) for state in OPEN if self.totals.counts[state]]
+        oldest = self.load(rows.numbers_in_state(self._tx, places, 1))
+        times = [run.first_signal_time for run in (*oldest, *self._new)]
+        times += (since for (since,) in self._tx.all(_EARLIEST_CHILD, self._queue))
+        return self._signals.drop(min([before, rows.NEVER, *times]), limit)
+
+    def await_signals(self, run: RunState, names: Sequence[SignalName]) -> None:
+        self._signals.set_awaited(run, names)
+
+    def take_signal_waiters(self, name: SignalName) -> Sequence[RunState]:
+        return self.load(self._signals.take_waiters(name))
 
     # What follows reads rows.
 
@@ -257,7 +339,7 @@ class SqlTable:
             asked = [(self._queue, name(text), start, limit) for text in by_name]
             for row in self._tx.select_each(_LINE[kind, direction], asked):
                 run = self._adopt(row)
-                by_name[getattr(run, kind)].append((direction * row[POSITION], 0, run))
+                by_name[dict(key_queues_of(run))[kind]].append((direction * row[POSITION], 0, run))
             for text, entries in by_name.items():
                 self._lines[(kind, text), direction].fill(entries, limit)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 from operator import attrgetter
 
-from ...queue.table import Entry, Tenant
+from ...queue.table import Tenant, WindowEntry
 from ..drivers.driver import Row, Transaction, overwrite
 from ..text import name
 from .paging import PagedWindow, SortKey
@@ -96,10 +96,10 @@ class WindowRows:
         wanted = [stored for stored in set(map(name, scopes)) if stored not in self._windows]
         self._open(wanted)
         above = {each: total - limit for each in wanted if (total := self._windows[each].total)}
-        pages: dict[str, list[Entry]] = {stored: [] for stored in above}
+        pages: dict[str, list[WindowEntry]] = {stored: [] for stored in above}
         asked = [(self._queue, stored, total, page) for stored, total in above.items()]
         for stored, *entry in sorted(self._tx.select_each(_ENTRIES_ABOVE, asked)):
-            pages[stored].append(Entry(*entry))
+            pages[stored].append(WindowEntry(*entry))
         for stored, entries in pages.items():
             self._windows[stored].fill(above[stored], entries)
 
@@ -118,6 +118,6 @@ class WindowRows:
         for stored in names:
             self._windows[stored] = PagedWindow(totals.get(stored, 0), partial(self._above, stored))
 
-    def _above(self, stored: str, total: int) -> list[Entry]:
+    def _above(self, stored: str, total: int) -> list[WindowEntry]:
         rows = self._tx.all(_ENTRIES_ABOVE, self._queue, stored, total, self._page)
-        return [Entry(*row[1:]) for row in rows]
+        return [WindowEntry(*row[1:]) for row in rows]

@@ -12,18 +12,18 @@ from ...queue.states import INCOMING, RunState
 from ...queue.table import Totals
 from ..database import QueueNotice
 from ..drivers.driver import Transaction
-from . import inbox, operations, rows
-from .changes import Operation
+from . import inbox, messages, operations, rows
+from .changes import Operation, QueueProcedure
 from .client import QueueClient
-from .rows import decode_triggers
+from .rows import QueueName, decode_triggers
 
 _CLASSIFIED_AT_ONCE = 128
 _CLASSIFIED_BYTES = 32 * 2**20
 
 
 class QueueWatcher:
-    """Re-reads the totals after another process's change, takes in the inbox, classifies what was
-    submitted to the bare queue, and fires timers."""
+    """Re-reads the totals after another process's change, takes in the inbox, delivers messages,
+    classifies what was submitted to the bare queue, and fires timers."""
 
     def __init__(
         self, client: QueueClient, classifier: Classifier, on_change: Callable[[], object]
@@ -38,6 +38,7 @@ class QueueWatcher:
         self._has_ended = False
         self._is_stale = True
         self._has_inbox_rows = False
+        self._have_messages: set[QueueName] = set()
         self._idle = trio.lowlevel.ParkingLot()
         self._pass_done = trio.Event()
 
@@ -54,6 +55,9 @@ class QueueWatcher:
             self._is_stale = True
             self._idle.unpark_all()
             return
+        if notice.sent_to:
+            self._have_messages.update(map(QueueName, notice.sent_to.values()))
+            self._idle.unpark_all()
         if notice.totals.counts[INCOMING] or notice.totals.next_timer < self.totals.next_timer:
             self._idle.unpark_all()
         self.totals, self._seen = notice.totals, (notice.now, trio.current_time())
@@ -86,9 +90,11 @@ class QueueWatcher:
     async def _step(self) -> None:
         if self._is_stale:
             self._is_stale = False
-            self._has_inbox_rows = await self._client.database.read(self._read_totals, math.inf)
+            read = self._client.database.read
+            self._has_inbox_rows, have_messages = await read(self._read_totals, math.inf)
+            self._have_messages |= have_messages
             await self._take_in()
-        elif self._has_inbox_rows or self.totals.counts[INCOMING]:
+        elif self._has_inbox_rows or self._have_messages or self.totals.counts[INCOMING]:
             await self._take_in()
         elif (due := self.trio_time_of(self.totals.next_timer)) <= trio.current_time():
             await self._client.ask(Operation(operations.pass_time), math.inf)
@@ -104,22 +110,32 @@ class QueueWatcher:
             self._has_inbox_rows = await self._client.database.run(
                 take, lock=queue.lock, patience=math.inf
             )
+        for queue in list(self._have_messages):
+            await self._deliver_messages(queue)
         if self.totals.counts[INCOMING]:
             await self._classify_incoming()
 
-    def _read_totals(self, tx: Transaction) -> bool:
-        """Says whether the inbox has rows for this queue."""
+    async def _deliver_messages(self, queue: QueueName) -> None:
+        self._have_messages.discard(queue)
+        is_ours = queue == self._client.queue
+        procedure = self._client.procedure if is_ours else QueueProcedure(queue, None)
+        deliver = partial(messages.deliver_some, procedure=procedure)
+        if await self._client.database.run(deliver, lock=queue.lock, patience=math.inf):
+            self._have_messages.add(queue)
+
+    def _read_totals(self, tx: Transaction) -> tuple[bool, set[QueueName]]:
+        """Says whether the inbox has rows for this queue, and which queues have messages."""
         queue = self._client.queue
         has_rows = inbox.has_rows(tx, queue)
         stored = tx.value("SELECT totals FROM ambient_queues WHERE name = ?", queue.stored)
         tx.notices.append(QueueNotice(queue.topic, rows.totals_of(stored), tx.now))
-        return has_rows()
+        return has_rows(), messages.queues_with_messages(tx)
 
     async def _classify_incoming(self) -> None:
         runs, bodies = await self._client.database.read(self._read_incoming, math.inf)
         await decode_triggers(runs, bodies)
         runs = _in_order_of_coming_due(runs)
-        labelled = [run if self._classifier.classify(run) else None for run in runs]
+        labelled = [run if self._classifier.classify(run) or run.signal else None for run in runs]
         # As one operation, so that they enter their lines in order.
         numbers = [run.number for run in runs]
         await self._client.ask(Operation(operations.classify, (numbers, labelled)), math.inf)

@@ -77,7 +77,10 @@ CREATE TABLE IF NOT EXISTS ambient_runs (
     finished_at DOUBLE PRECISION,
     -- The fields that no query needs, as a JSON object of those that differ from their defaults.
     details TEXT,
-    result TEXT
+    result TEXT,
+    parent_id $name,
+    -- Only while it is an open child, whose signals count from its root's acceptance.
+    signals_since DOUBLE PRECISION
 );
 CREATE INDEX IF NOT EXISTS ambient_runs_id ON ambient_runs (id);
 CREATE INDEX IF NOT EXISTS ambient_runs_state ON ambient_runs (queue, state, (number + 0));
@@ -91,6 +94,10 @@ CREATE INDEX IF NOT EXISTS ambient_runs_session ON ambient_runs (queue, session_
     WHERE position IS NOT NULL AND session_name IS NOT NULL;
 CREATE INDEX IF NOT EXISTS ambient_runs_expiry ON ambient_runs (queue, finished_at)
     WHERE finished_at IS NOT NULL AND state <> 'dead';
+CREATE INDEX IF NOT EXISTS ambient_runs_children ON ambient_runs (parent_id, (-number))
+    WHERE parent_id IS NOT NULL;
+CREATE INDEX IF NOT EXISTS ambient_runs_signals ON ambient_runs (queue, signals_since)
+    WHERE signals_since IS NOT NULL;
 -- For people's searches, newest first. A run with no key or no tenant has no entry to keep up.
 CREATE INDEX IF NOT EXISTS ambient_runs_of_key
     ON ambient_runs ((queue || '"' || key_name), (-number))
@@ -118,6 +125,43 @@ CREATE INDEX IF NOT EXISTS ambient_run_triggers_source
     ON ambient_run_triggers ((queue || '"' || source), (-run));
 CREATE INDEX IF NOT EXISTS ambient_run_triggers_former ON ambient_run_triggers (former_run)
     WHERE former_run IS NOT NULL;
+
+CREATE TABLE IF NOT EXISTS ambient_journal (
+    run BIGINT NOT NULL,
+    entry_key $name NOT NULL,
+    revision BIGINT NOT NULL,
+    -- `Entry`, as a JSON object of the fields that differ from their defaults.
+    body TEXT NOT NULL,
+    PRIMARY KEY (run, entry_key)
+);
+CREATE INDEX IF NOT EXISTS ambient_journal_revision ON ambient_journal ((run + 0), revision)
+    WHERE revision > 0;
+
+-- What parents and children have sent each other, and their queues have not taken in yet.
+CREATE TABLE IF NOT EXISTS ambient_messages (
+    seq $serial, queue $name NOT NULL, bytes BIGINT NOT NULL, body TEXT NOT NULL
+);
+CREATE INDEX IF NOT EXISTS ambient_messages_queue ON ambient_messages (queue, (seq + 0));
+
+CREATE TABLE IF NOT EXISTS ambient_signals (
+    queue $name NOT NULL,
+    sent_at DOUBLE PRECISION NOT NULL,
+    -- Its queue and its tenant, with its name and with its id.
+    topic $name NOT NULL,
+    identity $name,
+    bytes BIGINT NOT NULL,
+    -- `SignalState`, as a JSON array.
+    body TEXT NOT NULL,
+    PRIMARY KEY (queue, sent_at)
+);
+CREATE INDEX IF NOT EXISTS ambient_signals_topic ON ambient_signals (topic, sent_at);
+CREATE INDEX IF NOT EXISTS ambient_signals_id ON ambient_signals (identity)
+    WHERE identity IS NOT NULL;
+
+CREATE TABLE IF NOT EXISTS ambient_signal_waits (
+    topic $name NOT NULL, run BIGINT NOT NULL, PRIMARY KEY (topic, run)
+);
+CREATE INDEX IF NOT EXISTS ambient_signal_waits_run ON ambient_signal_waits (run);
 
 CREATE TABLE IF NOT EXISTS ambient_failures (
     seq $serial,
