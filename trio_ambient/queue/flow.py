@@ -96,6 +96,7 @@ class Flow:
     batch: Batch | None = attrs.field(default=None, validator=optional(instance_of(Batch)))
     tenants: Tenants | None = attrs.field(default=None, validator=optional(instance_of(Tenants)))
     budget: Budget | None = attrs.field(default=None, validator=optional(instance_of(Budget)))
+    reports_dead: bool = False  # its workers have an `on_dead`
 
     compares_triggers: bool = attrs.field(init=False)
     """Whether a trigger's fate can depend on others of its key."""

@@ -305,6 +305,18 @@ class Consumer(Inlet, ABC):
     async def withdraw_approval(self, attempt: Attempt, place: str) -> None: ...
 
     @abstractmethod
+    async def wait_for_dead_letter(self) -> None:
+        """Return when ``take_dead_letter`` may have one."""
+
+    @abstractmethod
+    async def take_dead_letter(self, hold: float) -> RunRecord | None:
+        """One that ``on_dead`` is due to hear of. No worker gets it again for ``hold`` seconds."""
+
+    @abstractmethod
+    async def put_off_report(self, record: RunRecord, seconds: float | None) -> None:
+        """Say when that dead letter is due again. ``None`` is never."""
+
+    @abstractmethod
     def is_busy(self) -> bool:
         """Whether a drain would still wait for a run."""
 

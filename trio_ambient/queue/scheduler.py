@@ -58,6 +58,7 @@ class Scheduler:
     def __init__(self, table: RunTable, flow: Flow) -> None:
         self._table = table
         self._totals = table.totals
+        self._totals.reports_dead |= flow.reports_dead
         self._flow = flow
         self._order = StartOrder(table, flow)
         self._transitions = Transitions(table, self._order)
@@ -308,6 +309,7 @@ class Scheduler:
                 "store.already_redelivered",
                 f"run {run.number} was delivered again since: discard it",
             )
+        self._transitions.set_report_time(run, None)
         approvals.forget_refusals(self._table.approvals_of(run) if run.asked else [])
         run.not_undone = ()
         for entry in list(self._table.entries_of(run)) if run.has_journal else ():
@@ -324,7 +326,22 @@ class Scheduler:
     def discard(self, run: RunState, now: float) -> None:
         """It stays as cancelled until it expires, so that its id still absorbs a repeated tick."""
         _must_be_dead(run)
+        self._transitions.set_report_time(run, None)
         self._transitions.end(run, CANCELLED, now, DISCARDED)
+
+    def take_dead_letter(self, hold: float, now: float) -> RunState | None:
+        """One that ``on_dead`` is due to hear of. It comes due again after ``hold`` seconds."""
+        run = self._table.unreported.first() if self._totals.unreported else None
+        self._totals.next_report = _or_never(run.not_before if run else None)
+        if run is None or now < self._totals.next_report:
+            return None
+        self._transitions.set_report_time(run, now + hold)
+        return run
+
+    def put_off_report(self, run: RunState, seconds: float | None, now: float) -> None:
+        """``None`` is for good."""
+        if run.state == DEAD and run.not_before is not None:
+            self._transitions.set_report_time(run, None if seconds is None else now + seconds)
 
     def spend(self, run: RunState, usage: Usage, now: float) -> None:
         run.input_tokens += usage.input_tokens

@@ -50,6 +50,9 @@ class Totals:
     turn_without_tenant: int = 0
     latest_time: float = -math.inf  # about the latest that a store's clock has shown
     wakes: int = 0  # of running runs: by this a store's other workers know to look
+    reports_dead: bool = False  # a worker has had an `on_dead`
+    unreported: int = 0  # dead letters that it has yet to hear of
+    next_report: float = math.inf  # none of those is due before this
     signals: int = 0
     signal_bytes: int = 0
     last_signal: float = -math.inf  # when the latest was sent
@@ -148,6 +151,7 @@ def scope_of(measure: str, tenant: str | None) -> str:
 class RunTable(Protocol):
     totals: Totals
     timers: Index[RunState]  # by `not_before`
+    unreported: Index[RunState]  # dead letters, by `not_before`
     resumed: Index[RunState]  # by `number`
     ready_without_tenant: Index[RunState]  # by `rank`
     turns: Index[Tenant]  # by `turn`

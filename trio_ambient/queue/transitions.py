@@ -13,6 +13,7 @@ from .states import (
     BACKLOG,
     BLOCKED,
     COMPLETED,
+    DEAD,
     DEADLOCK,
     DELAYED,
     FINAL,
@@ -28,6 +29,9 @@ from .states import (
     why_no_result,
 )
 from .table import KeyQueueName, RunTable
+
+MAX_UNREPORTED = 100_000
+"""Past this many dead letters that ``on_dead`` has yet to hear of, new ones are only logged."""
 
 _STATES = [NEW, *STATUS_OF]
 _IN_BACKLOG = {state: int(state in BACKLOG) for state in _STATES}
@@ -132,6 +136,10 @@ class Transitions:
 
     def end(self, run: RunState, state: str, now: float, note: str | None = None) -> None:
         run.finished_at, run.note = now, note
+        if state == DEAD:
+            run.not_before = None
+            if self._totals.reports_dead and self._totals.unreported < MAX_UNREPORTED:
+                self.set_report_time(run, now)
         self.move(run, state, now)
         if run.position is not None:
             self._leave_key_queues(run, now)
@@ -143,6 +151,18 @@ class Transitions:
         if run.parent is not None:
             self._tell_parent(run, run.parent)
         self._table.ended(run)
+
+    def set_report_time(self, run: RunState, time: float | None) -> None:
+        """When ``on_dead`` is next to hear of a dead letter, if it has not."""
+        totals, index = self._totals, self._table.unreported
+        totals.unreported += (time is not None) - (run.not_before is not None)
+        if run.not_before is not None:
+            index.discard(run)
+        run.not_before = time
+        if time is not None:
+            run.ticket = totals.next_ticket()
+            index.add(run, time, run.ticket)
+            totals.next_report = min(totals.next_report, time)
 
     def withdraw_approvals(self, run: RunState, now: float) -> None:
         if run.asked:

@@ -24,6 +24,7 @@ from ..run.retry import Retry
 from ..sources.channel import ChannelSource
 from ..sources.source import FLUSH_SECONDS, EventSource, run_until_intake_closes
 from .attempts import Attempts, RunWrapper, Work
+from .dead_letters import OnDead, Reporter
 from .dispatcher import Dispatcher, Gate
 from .metering import RunMeter
 
@@ -46,14 +47,16 @@ class Settings:
     intake_only: bool
     on_approval: OnApproval | None
     result_type: Any
+    on_dead: OnDead | None = None
     # These three can be set before a worker starts, and so outlive it.
     wrappers: list[RunWrapper] = attrs.Factory(list)
     outputs: Outputs = attrs.Factory(Outputs)
     gate: Gate = attrs.Factory(Gate)
 
     def terms(self, counters: Counters) -> ConsumerTerms:
+        flow = attrs.evolve(self.classifier.flow, reports_dead=self.on_dead is not None)
         return ConsumerTerms(
-            classifier=self.classifier,
+            classifier=attrs.evolve(self.classifier, flow=flow),
             counters=counters,
             max_attempts=self.retry.attempts if self.retry else None,
             intake_only=self.intake_only,
@@ -111,6 +114,7 @@ class Worker:
         self._channels = [each for each in settings.sources if isinstance(each, ChannelSource)]
         self._outside = [f for f in (*self._feeds, self._ticker) if f.source not in self._channels]
         self._dispatcher = None if terms.intake_only else self._make_dispatcher(settings, terms)
+        self._reporter = None if settings.on_dead is None else Reporter(consumer, settings.on_dead)
         self._until_drain_deadline = trio.CancelScope()
         self._closed = trio.Event()
         self._started = False
@@ -119,7 +123,7 @@ class Worker:
         with self._until_drain_deadline:
             async with open_plain_nursery() as nursery:
                 if self._dispatcher is not None:
-                    nursery.start_soon(self._dispatcher.run)
+                    nursery.start_soon(self._work, self._dispatcher)
                 await self._run_sources(task_status)
                 self.consumer.finish()
         if self._until_drain_deadline.cancelled_caught:
@@ -141,6 +145,15 @@ class Worker:
     def is_busy(self) -> bool:
         """Whether it may still hand another worker something."""
         return self.consumer.is_busy() or not all(each._is_idle() for each in self._channels)
+
+    async def _work(self, dispatcher: Dispatcher) -> None:
+        if self._reporter is None:
+            await dispatcher.run()
+            return
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(self._reporter.run, name="ambient on_dead")
+            await dispatcher.run()
+            self._reporter.finish()
 
     def _make_dispatcher(self, settings: Settings, terms: ConsumerTerms) -> Dispatcher:
         if settings.work is None:

@@ -34,6 +34,7 @@ from ..interface import (
 from ..journal import Changes, News, Question
 from ..messages import Ended, Message, Start, Undo
 from ..ordering import next_change, startable
+from ..records import RunRecord, as_record
 from ..scheduler import Scheduler
 from ..signals import SignalLimits, SignalState
 from ..states import (
@@ -90,6 +91,7 @@ class MemoryConsumer(Consumer):
         self._alarm_at = math.inf
         self._drain_deadline: float | None = None
         self._sources_ended = self._is_sending = False
+        self._being_reported: RunState | None = None  # it may since have expired from the table
         self._waiting_for_room = 0  # attempts that wait for room in another queue
         self._signal_limits = SignalLimits(max(max_remembered, 1), int(limits.bytes))
         # The queues that have children of our runs, and those whose drain waits for ours.
@@ -290,6 +292,21 @@ class MemoryConsumer(Consumer):
         await trio.lowlevel.checkpoint()
         if attempt.run.asked:
             self.scheduler.withdraw_approval(attempt.run, place, self.now())
+
+    async def wait_for_dead_letter(self) -> None:
+        while self.now() < self._totals.next_report:
+            with trio.move_on_at(self._totals.next_report):
+                await self.wait_for_change()
+
+    async def take_dead_letter(self, hold: float) -> RunRecord | None:
+        await trio.lowlevel.checkpoint()
+        self._being_reported = run = self.scheduler.take_dead_letter(hold, self.now())
+        return run and as_record(run, self._name, None, self.epoch)
+
+    async def put_off_report(self, record: RunRecord, seconds: float | None) -> None:
+        await trio.lowlevel.checkpoint()
+        if self._being_reported is not None:
+            self.scheduler.put_off_report(self._being_reported, seconds, self.now())
 
     def found(self, approval: ApprovalState) -> FoundApproval:
         return FoundApproval(approval, self._name, self._clock(), self.epoch)

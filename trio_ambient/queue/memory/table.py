@@ -47,6 +47,7 @@ class MemoryTable:
         self._on_woken = woken
         self.totals = Totals()
         self.timers: Index[RunState] = HeapIndex()
+        self.unreported: Index[RunState] = HeapIndex()
         self.resumed: Index[RunState] = HeapIndex()
         self.ready_without_tenant: Index[RunState] = HeapIndex()
         self.turns: Index[Tenant] = HeapIndex()

@@ -19,6 +19,7 @@ from ...queue.flow import Flow, WhenBusy
 from ...queue.interface import NOW, Attempt, Commit, Consumer, ConsumerTerms, Due, RunRef, Sender
 from ...queue.journal import Changes, News, Question
 from ...queue.ordering import next_change, startable
+from ...queue.records import RunRecord
 from ...queue.scheduler import Scheduler, is_suspect
 from ...queue.states import (
     CANCELLED,
@@ -38,7 +39,7 @@ from ...usage import Usage
 from ..database import DatabaseRequest, QueueNotice
 from ..drivers.driver import Transaction
 from ..retention import prune_forever
-from . import operations
+from . import operations, records
 from .changes import Operation
 from .client import QueueClient
 from .leases import Claim, Isolation, Leases
@@ -73,6 +74,7 @@ class StoreConsumer(Consumer):
         self._limits = limits
         self._settings = settings
         self._dispatcher = trio.lowlevel.ParkingLot()
+        self._reporter = trio.lowlevel.ParkingLot()
         self._settled = trio.lowlevel.ParkingLot()
         self._watcher = QueueWatcher(client, classifier, self._dispatcher.unpark_all)
         self._is_worker = not terms.intake_only
@@ -273,6 +275,23 @@ class StoreConsumer(Consumer):
     async def withdraw_approval(self, attempt: Attempt, place: str) -> None:
         await self._client.ask(_of(attempt, operations.withdraw_approval, place))
 
+    async def wait_for_dead_letter(self) -> None:
+        watcher = self._watcher
+        while watcher.now < watcher.totals.next_report:
+            with trio.move_on_at(watcher.trio_time_of(watcher.totals.next_report)):
+                await self._reporter.park()
+
+    async def take_dead_letter(self, hold: float) -> RunRecord | None:
+        take = Operation(operations.take_dead_letter, (hold,))
+        if (number := await self._client.ask(take, math.inf)) is None:
+            return None
+        read = partial(records.read, numbers=[number])
+        return next(iter(await (await self._client.database.read(read, math.inf)).records()), None)
+
+    async def put_off_report(self, record: RunRecord, seconds: float | None) -> None:
+        put_off = Operation(operations.put_off_report, (record.number, seconds), record.number)
+        await self._client.ask(put_off, math.inf)
+
     def is_busy(self) -> bool:
         return bool(self._leases.held)
 
@@ -334,6 +353,8 @@ class StoreConsumer(Consumer):
             for claim in self._leases.held:
                 if claim.run.number == run.number and run.stop is not None:
                     claim.stop(run.stop)
+        if notice.totals.next_report < before.next_report:
+            self._reporter.unpark_all()
         if notice.totals.wakes != before.wakes:
             self._pass_on_wakes(notice.woken, notice.totals.wakes - before.wakes)
         for run in notice.ended:

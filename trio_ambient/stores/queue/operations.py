@@ -204,6 +204,16 @@ def announce_end(change: QueueChange, number: int) -> bool:
     return True
 
 
+def take_dead_letter(change: QueueChange, hold: float) -> int | None:
+    run = change.scheduler.take_dead_letter(hold, change.now)
+    return run and run.number
+
+
+def put_off_report(change: QueueChange, number: int, seconds: float | None) -> None:
+    if run := change.run(number):
+        change.scheduler.put_off_report(run, seconds, change.now)
+
+
 def retry(change: QueueChange, number: int) -> int:
     change.scheduler.retry(_existing(change, number), change.now)
     return number

@@ -46,6 +46,11 @@ WHERE queue = ? AND (state = 'delayed' OR state = 'sleeping' OR state = 'suspend
     AND (not_before, ticket) > (?, ?)
 ORDER BY not_before, ticket LIMIT ?
 """
+_UNREPORTED = f"""
+SELECT {COLUMNS} FROM ambient_runs $indexed_by_ambient_runs_unreported
+WHERE queue = ? AND state = 'dead' AND not_before IS NOT NULL AND (not_before + 0, ticket) > (?, ?)
+ORDER BY not_before + 0, ticket LIMIT ?
+"""
 _RESUMED = f"""
 SELECT {COLUMNS} FROM ambient_runs $indexed_by_ambient_runs_state
 WHERE queue = ? AND state = 'resumed' AND number + 0 > ? ORDER BY number + 0 LIMIT ?
@@ -115,6 +120,7 @@ class SqlTable:
         has_timers = any(totals.counts[state] for state in HAS_TIMER)
         read_ready = partial(self._read_ready, None) if totals.ready_without_tenant else None
         self.timers: Index[RunState] = PagedIndex(self._read_timers if has_timers else None, 8)
+        self.unreported: Index[RunState] = PagedIndex(self._read_unreported)
         self.resumed: Index[RunState] = PagedIndex(
             self._read_resumed if totals.counts[RESUMED] else None, page
         )
@@ -353,6 +359,10 @@ class SqlTable:
     def _read_resumed(self, after: SortKey, limit: int) -> Entries:
         found = self._tx.all(_RESUMED, self._queue, int(after[0]), limit)
         return [(row[0], 0, self._adopt(row)) for row in found]
+
+    def _read_unreported(self, after: SortKey, limit: int) -> Entries:
+        found = self._tx.all(_UNREPORTED, self._queue, *after, limit)
+        return [(row[NOT_BEFORE], row[TICKET], self._adopt(row)) for row in found]
 
     def _read_timers(self, after: SortKey, limit: int) -> Entries:
         found = self._tx.all(_TIMERS, self._queue, *after, limit)

@@ -94,6 +94,8 @@ CREATE INDEX IF NOT EXISTS ambient_runs_session ON ambient_runs (queue, session_
     WHERE position IS NOT NULL AND session_name IS NOT NULL;
 CREATE INDEX IF NOT EXISTS ambient_runs_expiry ON ambient_runs (queue, finished_at)
     WHERE finished_at IS NOT NULL AND state <> 'dead';
+CREATE INDEX IF NOT EXISTS ambient_runs_unreported ON ambient_runs (queue, (not_before + 0), ticket)
+    WHERE state = 'dead' AND not_before IS NOT NULL;
 CREATE INDEX IF NOT EXISTS ambient_runs_children ON ambient_runs (parent_id, (-number))
     WHERE parent_id IS NOT NULL;
 CREATE INDEX IF NOT EXISTS ambient_runs_signals ON ambient_runs (queue, signals_since)
