@@ -1,4 +1,4 @@
-"""The commands for a store's runs: submitting, listing, cancelling and retrying them."""
+"""The commands for a store's runs: submitting, signalling, listing, cancelling and retrying."""
 
 import json
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -11,7 +11,7 @@ import trio
 
 from ..errors import AmbientError
 from ..events import wire
-from ..queue.records import RunRecord
+from ..queue.records import RunRecord, Step
 from ..queue.states import STATES_BY_STATUS
 from ..stores import Store
 from ..usage import Usage
@@ -19,17 +19,29 @@ from .report import describe_event
 from .store_command import json_value, run_reference, store_command, table
 from .terminal import json_line, one_line, printable
 
+_CHILDREN_SHOWN = 50
+_VALUE_WIDTH = 100
+
+
+def _table_of(runs: Sequence[RunRecord]) -> list[str]:
+    heading = ["RUN", "QUEUE", "STATUS", "ATTEMPTS", "ACCEPTED", "SOURCE", "ID"]
+    heading += ["RUN ID", "WAITING", "LAST ERROR"]
+    return table(heading, [_row(run) for run in runs])
+
+
+def _local(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
+
 
 def _row(run: RunRecord) -> list[object]:
     error = run.failures[-1].error[:60] if run.failures else ""
-    accepted = f"{run.accepted_at.astimezone():%Y-%m-%d %H:%M:%S}"
     sources = dict.fromkeys(trigger.source for trigger in run.triggers)
     return [
         run.number,
         run.queue,
         run.status,
         run.attempts,
-        accepted,
+        _local(run.accepted_at),
         ",".join(sources),
         run.trigger.id,
         run.id,
@@ -41,26 +53,41 @@ def _row(run: RunRecord) -> list[object]:
 @store_command
 @click.option("--status", type=click.Choice(list(STATES_BY_STATUS)))
 @click.option("--queue")
+@click.option("--parent", type=run_reference, metavar="RUN", help="Only this run's children.")
 @click.option("-n", "--limit", type=click.IntRange(1, 10_000), default=50, show_default=True)
-async def runs(store: Store, as_json: bool, **choice: Any) -> list[str]:
+async def runs(
+    store: Store, as_json: bool, parent: int | str | None, limit: int, **choice: Any
+) -> list[str]:
     """List runs, newest first."""
-    found = (await store.find_runs(**choice, brief=not as_json)).runs
-    if as_json:
-        return [json_line(attrs.asdict(run)) for run in found]
-    heading = ["RUN", "QUEUE", "STATUS", "ATTEMPTS", "ACCEPTED", "SOURCE", "ID"]
-    heading += ["RUN ID", "WAITING", "LAST ERROR"]
-    return table(heading, [_row(run) for run in found])
+    choice["parent_id"] = None if parent is None else (await store.get_run(parent)).id
+    found: list[RunRecord] = []
+    before = None
+    while len(found) < limit:  # with several filters, a page may be short
+        page = await store.find_runs(
+            **choice, before=before, limit=limit - len(found), brief=not as_json
+        )
+        found += page.runs
+        if (before := page.older) is None:
+            break
+    return [json_line(attrs.asdict(run)) for run in found] if as_json else _table_of(found)
 
 
 @store_command
 @click.argument("number", metavar="RUN", type=run_reference)
 async def show(store: Store, as_json: bool, number: int | str) -> list[str]:
-    """Show a run, by its id or number, with its trigger, attempts, errors and events."""
+    """Show a run, by its id or number, with its trigger, errors, events, steps and children."""
     run = await store.get_run(number)
-    events = await store.events_of(run)
+    events, steps = await store.events_of(run), await store.handle(run.id).steps()
+    children = await store.find_runs(parent_id=run.id, limit=_CHILDREN_SHOWN, brief=not as_json)
     if as_json:
-        natives = [json.loads(wire.dumps(event)) for event in events]
-        return [json_line(attrs.asdict(run) | {"events": natives})]
+        more = {
+            "events": [json.loads(wire.dumps(event)) for event in events],
+            "steps": [attrs.asdict(step) for step in steps],
+            "children": [attrs.asdict(child) for child in children.runs],
+        }
+        return [json_line(attrs.asdict(run) | more)]
+    heading = ["STEP", "KIND", "STATUS", "STARTED", "TOOK", "DETAIL"]
+    rest = f"These are the newest {_CHILDREN_SHOWN}. For more: runs --parent {run.number} -n 10000"
     return [
         *(
             one_line(f"{name}: {value}")
@@ -74,12 +101,37 @@ async def show(store: Store, as_json: bool, number: int | str) -> list[str]:
             for each in run.failures
         ),
         *(printable(f"event {text}") for event in events if (text := describe_event(event))),
+        *(["", *table(heading, [_step_row(step) for step in steps])] if steps else []),
+        *(["", "children:", *_table_of(children.runs)] if children.runs else []),
+        *([rest] if children.older else []),
     ]
+
+
+def _step_row(step: Step) -> list[object]:
+    took = step.finished_at and f"{(step.finished_at - step.started_at).total_seconds():.3f} s"
+    name = f"{step.name} (in {step.scope})" if step.scope else step.name
+    return [name, step.kind, step.status, _local(step.started_at), took or "", _detail(step)]
+
+
+def _detail(step: Step) -> str:
+    if step.error:
+        return step.error
+    if step.status == "waiting":
+        details = [
+            step.signals and f"for {' or '.join(map(repr, step.signals))}",
+            step.child_ids and f"for its children ({len(step.child_ids):,} started)",
+            step.until and f"until {_local(step.until)}",
+        ]
+        return " ".join(each for each in details if isinstance(each, str))
+    if step.value is None:
+        return "timed out" if (step.kind, step.status) == ("signal", "completed") else ""
+    value = json.dumps(step.value, ensure_ascii=False)
+    return value if len(value) <= _VALUE_WIDTH else f"{value[:_VALUE_WIDTH]}..."
 
 
 def _facts(run: RunRecord, has_session: bool) -> Iterator[tuple[str, object]]:
     facts = attrs.asdict(run, recurse=False)
-    del facts["failures"], facts["trigger"], facts["triggers"]
+    del facts["failures"], facts["trigger"], facts["triggers"], facts["not_undone"]
     yield "run", facts.pop("id")
     yield from (
         facts
@@ -89,6 +141,7 @@ def _facts(run: RunRecord, has_session: bool) -> Iterator[tuple[str, object]]:
             "usage": None if run.usage == Usage() else attrs.asdict(run.usage),
         }
     ).items()
+    yield from (("not_undone", why) for why in run.not_undone)
     for trigger in run.triggers:
         payload = json.dumps(trigger.payload, ensure_ascii=False)
         yield from (attrs.asdict(trigger, recurse=False) | {"payload": payload}).items()
@@ -177,6 +230,12 @@ async def export(
     return [json_line(json.loads(wire.dumps(event, dialect))) for event in found[0].events]
 
 
+async def _note_if_unknown(store: Store, queue: str) -> None:
+    if queue not in (known := await store.queues()):
+        note = f"note: queue {queue!r} has no runs so far. Those that have: {list(known)!r}"
+        await trio.to_thread.run_sync(lambda: click.echo(note, err=True))
+
+
 def _moment(text: str) -> datetime:
     return datetime.fromisoformat(text).astimezone()
 
@@ -193,14 +252,31 @@ async def submit(
     store: Store, as_json: bool, queue: str, payload: Any, wait: bool, **options: Any
 ) -> list[str]:
     """Queue a run on QUEUE, and print its id. PAYLOAD is JSON, or - to read that from stdin."""
-    if queue not in (known := await store.queues()):
-        note = f"note: queue {queue!r} has no runs so far. Those that have: {list(known)!r}"
-        await trio.to_thread.run_sync(lambda: click.echo(note, err=True))
+    await _note_if_unknown(store, queue)
     handle = await store.queue(queue).submit(payload, **options)
     if not wait:
         return [json_line({"run": handle.id}) if as_json else handle.id]
     result = await handle.result()
     return [json_line({"run": handle.id, "result": result} if as_json else result)]
+
+
+@store_command
+@click.argument("queue")
+@click.argument("name")
+@click.argument("payload", default="null", callback=lambda _, __, text: json_value(text))
+@click.option("--id", help="A repeated id is one signal.")
+@click.option("--tenant", help="Whose runs it is for. A queue with tenants needs it.")
+async def signal(
+    store: Store, as_json: bool, queue: str, name: str, payload: Any, **options: Any
+) -> list[str]:
+    """Send a signal to the runs of QUEUE that wait for NAME, now or later.
+
+    PAYLOAD is JSON, or - to read that from stdin.
+    """
+    await _note_if_unknown(store, queue)
+    await store.queue(queue).signal(name, payload, **options)
+    text = one_line(f"signal {name!r} sent to queue {queue!r}")
+    return [json_line({"queue": queue, "signal": name}) if as_json else text]
 
 
 @store_command
