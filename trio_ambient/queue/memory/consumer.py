@@ -301,7 +301,7 @@ class MemoryConsumer(Consumer):
     async def take_dead_letter(self, hold: float) -> RunRecord | None:
         await trio.lowlevel.checkpoint()
         self._being_reported = run = self.scheduler.take_dead_letter(hold, self.now())
-        return run and as_record(run, self._name, None, self.epoch)
+        return None if run is None else as_record(run, self._name, None, self.epoch)
 
     async def put_off_report(self, record: RunRecord, seconds: float | None) -> None:
         await trio.lowlevel.checkpoint()

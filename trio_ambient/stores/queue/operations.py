@@ -206,7 +206,7 @@ def announce_end(change: QueueChange, number: int) -> bool:
 
 def take_dead_letter(change: QueueChange, hold: float) -> int | None:
     run = change.scheduler.take_dead_letter(hold, change.now)
-    return run and run.number
+    return None if run is None else run.number
 
 
 def put_off_report(change: QueueChange, number: int, seconds: float | None) -> None:
