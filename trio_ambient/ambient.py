@@ -44,6 +44,7 @@ from .stores.store import QueueStorage, StoreOrLocation, queue_of
 from .usage import Budget
 from .values import return_type
 from .worker.attempts import RunWrapper, Work
+from .worker.dead_letters import OnDead
 from .worker.turns import (
     Invocations,
     KeyFunction,
@@ -98,6 +99,7 @@ class AmbientAgent:
         tenants: Makes tenants take turns, each within its own limits.
         budget: A limit on what model requests may spend.
         on_approval: An async function that tells someone of each approval, at least once.
+        on_dead: An async function that is given each dead letter's record, at least once.
         signal: Gives the name of the signal that a trigger is, or ``None`` if it starts a run.
         intake_only: Put triggers in the store's queue, and leave them to other processes.
         name: The queue's name, and the label in logs and metrics. By default, the agent's.
@@ -131,6 +133,7 @@ class AmbientAgent:
         tenants: Tenants | None = None,
         budget: Budget | None = None,
         on_approval: OnApproval | None = None,
+        on_dead: OnDead | None = None,
         signal: Callable[[TriggerEvent], str | None] | None = None,
         intake_only: bool = False,
         name: str | None = None,
@@ -153,8 +156,7 @@ class AmbientAgent:
             tenants=(tenants, Tenants),
             budget=(budget, Budget),
         )
-        if on_approval is not None and not callable(on_approval):
-            raise TypeError(f"on_approval must be an async function, not {on_approval!r}")
+        checks.check_callbacks(on_approval=on_approval, on_dead=on_dead)
         flow = Flow(
             when_busy=when_busy,
             debounce=debounce,
@@ -229,6 +231,7 @@ class AmbientAgent:
             retry=retry,
             intake_only=intake_only,
             on_approval=on_approval,
+            on_dead=on_dead,
             result_type=Any if handler is None else return_type(handler),
         )
         self._target = Target(self._queue, self._settings.result_type)

@@ -14,6 +14,7 @@ from .run.retry import Retry
 from .sources.source import EventSource
 from .stores import StoreQueue
 from .usage import Budget
+from .worker.dead_letters import OnDead
 from .worker.turns import KeyFunction
 
 MAX_PENDING = 256
@@ -45,6 +46,7 @@ class Options(TypedDict, total=False):
     tenants: Tenants | None
     budget: Budget | None
     on_approval: OnApproval | None
+    on_dead: OnDead | None
     signal: Callable[[TriggerEvent], str | None] | None
     intake_only: bool
 
@@ -75,6 +77,12 @@ def check_types(**given: tuple[object, type]) -> None:
     for name, (value, kind) in given.items():
         if value is not None and not isinstance(value, kind):
             raise TypeError(f"{name} must be a {kind.__name__}, not {value!r}")
+
+
+def check_callbacks(**given: object) -> None:
+    for name, fn in given.items():
+        if fn is not None and not callable(fn):
+            raise TypeError(f"{name} must be an async function, not {fn!r}")
 
 
 def refuse_what_has_no_effect(reasons: Mapping[str, object]) -> None:

@@ -73,6 +73,7 @@ async def run_once(ambient: AmbientAgent, payload: Any) -> Any:
         ticker=Ticker(MemorySchedules()),
         classifier=attrs.evolve(ambient._settings.classifier, flow=Flow()),
         retry=None,
+        on_dead=None,
         intake_only=False,
         slots=4,
         wrappers=[watch_the_first, *ambient._settings.wrappers],
