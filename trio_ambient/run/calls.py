@@ -325,7 +325,7 @@ class Call:
             await self._wait_in_replay(None)
 
     async def _wait_in_replay(self, until: trio.Event | None) -> None:
-        quiet, seen, event = 0, self._replay.progress, until or trio.Event()
+        quiet, seen, event = 0, self._replay.progress, trio.Event() if until is None else until
         while True:
             with trio.move_on_after(1):
                 await event.wait()
