@@ -300,8 +300,10 @@ class SqlTable:
 
     def drop_signals(self, before: float, limit: int) -> Sequence[int]:
         places = [(self._queue, state) for state in OPEN if self.totals.counts[state]]
-        oldest = self.load(rows.numbers_in_state(self._tx, places, 1))
-        times = [run.first_signal_time for run in (*oldest, *self._new)]
+        self.load(rows.numbers_in_state(self._tx, places, 1))
+        # All that are loaded, since the row of one that has just moved still has its old state.
+        known = [*(run for run, _ in self._loaded.values()), *self._new]
+        times = [run.first_signal_time for run in known if run.state in OPEN]
         times += (since for (since,) in self._tx.all(_EARLIEST_CHILD, self._queue))
         return self._signals.drop(min([before, rows.NEVER, *times]), limit)
 
