@@ -1,8 +1,9 @@
-"""Decides whether a run is to blame for its worker's death."""
+"""Decides whether a run is to blame for its worker's death, and when it is tried again."""
 
+import random
 from collections import Counter
 
-from ...queue.states import RunState
+from ...queue.states import SUSPECT_AFTER, RunState
 from .changes import QueueChange
 
 RUNNING_ROWS = (
@@ -15,6 +16,17 @@ def is_to_blame(change: QueueChange, run: RunState) -> bool:
     """Only if no other run was on its worker, and no busy worker died at about the same time."""
     queues = [name for (name,) in change.tx.all("SELECT name FROM ambient_queues")]
     return _was_alone(change, run, queues) and not _busy_worker_died(change, run, queues)
+
+
+def delay_after_crash(change: QueueChange, run: RunState, lease_seconds: float) -> float:
+    if run.attempts_lost_to_crashes + 1 < SUSPECT_AFTER:
+        # Random, so that a run that kills its worker is not beside the same runs next time.
+        return random.uniform(0, lease_seconds / 10)
+    # Suspects come due together, once all their leases have run out and been noticed. One that
+    # came first would have the process to itself, while the rest waited.
+    latest = f"SELECT max(lease_until) {RUNNING_ROWS} AND worker = ?"
+    lapses_at = change.tx.value(latest, change.queue.stored, run.worker) or change.now
+    return max(float(lapses_at) + lease_seconds / 4 - change.now, 0.0)
 
 
 def _was_alone(change: QueueChange, run: RunState, queues: list[str]) -> bool:

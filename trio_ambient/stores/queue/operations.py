@@ -1,6 +1,5 @@
 """What can be asked of a queue. Each runs in the store's thread, in a ``QueueProcedure``."""
 
-import random
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -22,7 +21,7 @@ from ...queue.states import (
 )
 from ...usage import Usage
 from .changes import QueueChange
-from .deaths import RUNNING_ROWS, is_to_blame
+from .deaths import RUNNING_ROWS, delay_after_crash, is_to_blame
 
 _MAX_CLAIM_BYTES = 32 * 2**20
 
@@ -247,8 +246,7 @@ def _running(change: QueueChange, condition: str, value: object) -> Sequence[Run
 
 
 def _take_back(change: QueueChange, run: RunState, terms: LeaseTerms) -> None:
-    # A random delay, so that a run that kills its worker is not beside the same runs next time.
-    delay = random.uniform(0, terms.lease_seconds / 10)
+    delay = delay_after_crash(change, run, terms.lease_seconds)
     to_blame = is_to_blame(change, run)
     ending = after_crash(run, to_blame=to_blame, max_attempts=terms.max_attempts, delay=delay)
     change.scheduler.finish_attempt(run, ending, change.now)
