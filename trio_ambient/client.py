@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 from .errors import AmbientError
 from .queue.interface import NOW
 from .queue.records import RunRecord, not_found, result_of
+from .queue.signals import checked_signal, too_many_signals
 from .queue.states import FINAL
 from .run.intake import checked_due, submitted_run
 from .stores.blocking import BlockingDatabase
@@ -32,7 +33,7 @@ _LONGEST_POLL_SECONDS = 0.25
 
 
 class Client:
-    """Submits runs to a store, and follows them. Every call blocks, and none needs Trio.
+    """Sends runs and signals to a store, and follows runs. Every call blocks, and none needs Trio.
 
     Make one for the whole program. It keeps one connection, which threads take turns on, and
     which it opens again after an outage or a fork. From asyncio, call it in ``asyncio.to_thread``.
@@ -80,13 +81,42 @@ class Client:
         body = body_of(run.triggers[0])
 
         def add(tx: Statements) -> str | None:
-            if self._allowances.take(tx, name, due != NOW, run.bytes):
+            if self._allowances.take(tx, name, "run" if due == NOW else "delayed run", run.bytes):
                 return inbox.add_run(tx, name, run, body, due, has_id=id is not None)
             return None if id is None else inbox.earlier_run(tx, name, str(id))
 
         if (run_id := self._write(add, connection)) is None:
             raise AmbientError("agent.ambient.queue_full", f"the queue {queue!r} is full")
         return run_id
+
+    def signal(
+        self,
+        queue: str,
+        name: str,
+        payload: Any = None,
+        *,
+        id: str | None = None,
+        tenant: object = None,
+        connection: Any = None,
+    ) -> None:
+        """Send a signal to a queue's runs, as ``StoreQueue.signal`` does.
+
+        With ``connection``, as for ``submit``, it is sent only if that transaction commits. It then
+        counts as sent at this call.
+        """
+        to = _queue_name(queue)
+        checked = partial(checked_signal, name, payload, id, tenant)
+        signal = checked(False)
+
+        def add(tx: Statements) -> bool:
+            if tenant is None and inbox.has_tenants(tx, to):
+                checked(True)  # raises
+            if fits := self._allowances.take(tx, to, "signal", signal.bytes):
+                inbox.add_signal(tx, to, signal)
+            return fits
+
+        if not self._write(add, connection):
+            raise too_many_signals()
 
     def record(self, run_id: str) -> RunRecord:
         """The run as it is now. Raises ``run.not_found`` for an unknown or uncommitted one."""
@@ -179,19 +209,19 @@ class _Allowances:
     _MAX_QUEUES = 1000
 
     def __init__(self) -> None:
-        self._left: dict[tuple[str, bool], tuple[int, float, float]] = {}  # runs, bytes, until when
+        self._left: dict[tuple[str, str], tuple[int, float, float]] = {}  # rows, bytes, until when
 
-    def take(self, tx: Statements, queue: QueueName, is_delayed: bool, size: int) -> bool:
-        runs, room, until = self._left.get((queue.stored, is_delayed), (0, 0.0, 0.0))
-        if runs < 1 or room < size or until < time.monotonic():
-            counted = inbox.room(tx, queue, is_delayed)
+    def take(self, tx: Statements, queue: QueueName, kind: inbox.Kind, size: int) -> bool:
+        rows, room, until = self._left.get((queue.stored, kind), (0, 0.0, 0.0))
+        if rows < 1 or room < size or until < time.monotonic():
+            counted = inbox.room(tx, queue, kind)
             if not counted.fits(size):
                 return False
-            runs, room = counted.runs // self._SHARES, counted.bytes / self._SHARES
+            rows, room = counted.rows // self._SHARES, counted.bytes / self._SHARES
             until = time.monotonic() + self._SECONDS
             if len(self._left) > self._MAX_QUEUES:
                 self._left.clear()
-        self._left[queue.stored, is_delayed] = (runs - 1, room - size, until)
+        self._left[queue.stored, kind] = (rows - 1, room - size, until)
         return True
 
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -18,9 +18,19 @@ import trio
 
 from tests.harness import until, until_totals
 from tests.postgres import PASSWORD, free_port
-from tests.queues import result_of, serving
-from trio_ambient import AmbientAgent, AmbientError, Batch, FailRun, open_store
+from tests.queues import eventually, record_when, result_of, serving
+from trio_ambient import (
+    AmbientAgent,
+    AmbientError,
+    Batch,
+    FailRun,
+    Tenants,
+    current_run,
+    open_store,
+)
 from trio_ambient.client import Client
+from trio_ambient.queue.signals import SignalLimits
+from trio_ambient.stores.queue import inbox
 
 from .proxy import Proxy
 
@@ -201,6 +211,115 @@ async def test_a_run_exists_only_if_the_transaction_commits(location, client):
         assert client.result(committed) == "yes"
         with refused("run.not_found"):
             client.record(rolled_back)
+
+
+async def shipped(trigger):
+    signal = await current_run().wait_for("shipped", timeout=trigger.payload)
+    return signal and signal.payload
+
+
+async def test_a_signal_is_sent_only_if_the_transaction_commits(location, client):
+    async with worker(location, shipped) as store:
+        run = client.submit("q", None)
+        await record_when(store.handle(run), lambda record: record.status == "suspended")
+        with connect(location) as connection:
+            client.signal("q", "shipped", "no", connection=connection)
+            connection.rollback()
+            client.signal("q", "shipped", {"by": "é𝄞"}, connection=connection)
+            connection.commit()
+        assert await call(client.result, run, timeout=20) == {"by": "é𝄞"}
+
+
+async def test_runs_and_signals_keep_their_order_while_no_worker_is_up(location, client):
+    client.signal("q", "shipped", "too early", id="a")
+    first = client.submit("q", 60)
+    client.signal("q", "shipped", "a repeat", id="a")
+    client.signal("q", "shipped", 1)
+    second = client.submit("q", 60)
+    client.signal("q", "shipped", 2)
+    async with worker(location, shipped):
+        assert [await call(client.result, run, timeout=20) for run in (first, second)] == [1, 2]
+
+
+async def test_a_signal_that_was_in_time_counts_though_no_worker_was_up(
+    location, client, monkeypatch
+):
+    async def wait(trigger):
+        return await current_run().wait_for(trigger.payload, timeout=3) is not None
+
+    monkeypatch.setattr(inbox, "_BYTES_AT_ONCE", 1)  # so a worker takes one row at a time
+    async with open_store(location) as store:
+        async with serving(AmbientAgent.from_handler(wait, store=store, name="q")) as ambient:
+            handles = await ambient.submit_many(["in time", "late"])
+            for handle in handles:
+                await eventually(handle.steps)
+            await ambient.drain()
+    with connect(location) as connection:
+        for name in ["for nobody"] * 40 + ["in time"]:
+            client.signal("q", name, connection=connection)
+        connection.commit()
+    await trio.sleep(3.1)
+    client.signal("q", "late")
+    async with worker(location, wait):
+        assert [await call(client.result, each.id, timeout=20) for each in handles] == [True, False]
+
+
+async def test_a_signal_is_for_one_tenant(location, client):
+    async def wait(trigger):
+        return (await current_run().wait_for("shipped")).payload
+
+    async with worker(location, wait, tenants=Tenants(lambda trigger: trigger.payload)) as store:
+        runs = [client.submit("q", tenant) for tenant in ("a", 7)]
+        await eventually(store.handle(runs[1]).steps)
+        with pytest.raises(ValueError, match="needs a `tenant`"):
+            client.signal("q", "shipped")
+        for tenant in (7, "a"):
+            client.signal("q", "shipped", f"to {tenant}", id="same", tenant=tenant)
+        assert [await call(client.result, run, timeout=20) for run in runs] == ["to a", "to 7"]
+
+
+async def test_signals_are_bounded_and_none_that_was_accepted_is_lost(location, monkeypatch):
+    async def count(trigger):
+        return [(await current_run().wait_for("tick")).payload for _ in range(4)]
+
+    monkeypatch.setattr(inbox, "_SIGNAL_LIMITS", SignalLimits(3, 2**20))
+    with Client(location) as client:
+        run = client.submit("q", None)
+        for n in range(3):
+            client.signal("q", "tick", n)
+        with refused("agent.ambient.queue_full"):
+            client.signal("q", "tick", "refused")
+        client.record(run)  # which takes in the inbox
+        client.signal("q", "tick", 3)
+        client.record(client.submit("other", None))
+        with refused("agent.ambient.queue_full"):
+            client.signal("q", "tick", "refused")
+        async with worker(location, count):
+            assert await call(client.result, run, timeout=20) == [0, 1, 2, 3]
+
+        async def is_taken():
+            with suppress(AmbientError):
+                return client.signal("q", "tick") is None
+
+        async with worker(location, count):  # it prunes as it starts
+            await eventually(is_taken)
+
+
+async def test_a_cancel_reaches_a_child_in_another_queue(location, client):
+    async with open_store(location) as store:
+        children = AmbientAgent.from_handler(echo, store=store, name="children")
+
+        async def parent(trigger):
+            await current_run().call("child", "hang", to=children)
+
+        async with serving(AmbientAgent.from_handler(parent, store=store, name="q"), children):
+            run = client.submit("q", None)
+            await until_totals(store.queue("children"), running=1)
+            await record_when(store.handle(run), lambda record: record.status == "suspended")
+            assert client.cancel(run)
+            with refused("run.cancelled"):
+                await call(client.result, run, timeout=20)
+            await until_totals(store.queue("children"), cancelled=1)
 
 
 async def test_an_idle_worker_hears_of_a_commit(location, client):

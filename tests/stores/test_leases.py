@@ -14,6 +14,7 @@ from tests.harness import until, until_totals
 from tests.queues import result_of, serving
 from trio_ambient import AmbientAgent, Retry, RunHandle, Throttle, current_run, open_store
 from trio_ambient.queue.records import Search
+from trio_ambient.testing import MockWallClock
 
 from .proxy import Proxy
 
@@ -174,3 +175,33 @@ async def test_a_clock_that_was_a_year_ahead_leaves_no_wait_behind(location):
     async with worker(location, fail_once, **options) as queue:
         for handle in [RunHandle(queue, retried.id), *await queue.submit_many(["a", "b", "c"])]:
             await result_of(handle)
+
+
+@pytest.mark.parametrize("at_start", [False, True])
+async def test_a_leap_of_the_clock_prunes_nothing_unless_it_lasts(location, at_start, mock_clock):
+    async def echo(trigger):
+        return trigger.payload
+
+    async def after(minutes):
+        for _ in range(minutes):
+            mock_clock.jump(61)
+            for _ in range(10):  # a round of pruning takes several transactions
+                statistics = await queue.statistics()
+        return statistics.completed
+
+    clock, year = MockWallClock(), 365 * 86_400
+    async with worker(location, echo, 1e9, clock) as queue:
+        await (await queue.submit("first", id="a")).result()
+        if not at_start:
+            clock.jump(year)
+            assert await after(3) == 1
+    clock.jump(year if at_start else -year)
+    if at_start:
+        async with worker(location, echo, 1e9, clock) as queue:
+            assert await after(3) == 1
+        clock.jump(-year)
+    async with worker(location, echo, 1e9, clock) as queue:
+        assert await (await queue.submit("again", id="a")).result() == "first"
+        await after(1)
+        clock.jump(year)
+        assert await after(65) == 0

@@ -8,7 +8,9 @@ import trio
 from .drivers.driver import Transaction
 from .queue.changes import Operation, QueueChange
 from .queue.client import QueueClient
+from .queue.clock import LeapWatch
 from .queue.deleting import delete_runs
+from .queue.inbox import has_too_many_signals
 from .queue.records import locate
 from .queue.rows import QueueName
 from .queue.settings import RECORDED_EVERY_SECONDS, QueueSettings, record
@@ -40,15 +42,22 @@ WHERE checked_at < ? ORDER BY checked_at LIMIT {_STEP} $for_update $skip_locked
 async def prune_forever(client: QueueClient, settings: QueueSettings) -> None:
     """A worker prunes its own queue, those that nobody runs, and what belongs to no queue."""
     database, retention = client.database, settings.retention
+    leaps = LeapWatch(client.queue, retention)
     while True:
+        look = partial(leaps.doubted_seconds, trio_time=trio.current_time())
+        doubted = await database.read(look, math.inf)
         note = partial(record, queue=client.queue, settings=settings)
         await database.run(note, lock=client.queue.lock, patience=math.inf)
-        await _prune_queue(client, retention)
+        await _prune_queue(client, retention + doubted)
         find = partial(_abandoned_queues, retention=retention)
         for queue, its_retention in await database.run(find, patience=math.inf):
-            await _prune_queue(QueueClient(database, queue, None), its_retention)
-        for prune in (prune_sessions, _prune_windows, _prune_aliases):
-            while await database.run(partial(prune, retention=retention), patience=math.inf):
+            await _prune_queue(QueueClient(database, queue, None), its_retention + doubted)
+        for prune in (
+            partial(prune_sessions, retention=retention + doubted),
+            partial(_prune_windows, margin=doubted),
+            partial(_prune_aliases, retention=retention),
+        ):
+            while await database.run(prune, patience=math.inf):
                 pass
         await trio.sleep(min(RECORDED_EVERY_SECONDS, retention / 2))
 
@@ -85,12 +94,14 @@ def _prune_runs(change: QueueChange, retention: float) -> bool:
     """A child goes with its parent. Dead letters never expire: a person decides."""
     before = change.now - retention
     delete_runs(change, expired := change.tx.all(_EXPIRED_RUNS, change.queue.stored, before))
+    if has_too_many_signals(change.table.totals):  # clients are refused until some are dropped
+        before = math.inf
     return _STEP in (len(expired), change.scheduler.drop_signals(before, _STEP))
 
 
-def _prune_windows(tx: Transaction, retention: float) -> bool:
+def _prune_windows(tx: Transaction, margin: float) -> bool:
     """Each entry has its own expiry."""
-    expired = tx.all(_EXPIRED_ENTRIES, tx.now)
+    expired = tx.all(_EXPIRED_ENTRIES, tx.now - margin)
     tx.run_each("DELETE FROM ambient_windows WHERE queue = ? AND scope = ? AND total = ?", expired)
     return len(expired) == _STEP
 

@@ -91,6 +91,7 @@ class Transaction(ABC):
 
     def __init__(self, began: float, now: float | None) -> None:
         self.began = began  # this process's monotonic clock, read no later than `now`
+        self.has_users_clock = now is not None
         self._now = now
         self.notices: list[Any] = []  # for this process's listeners, after the commit
         self.broadcasts: set[str] = set()  # for other processes'

@@ -1,8 +1,10 @@
-"""Mends a queue after the database's clock has gone back.
+"""What a queue does about a database whose clock is wrong for a while.
 
 While a clock is ahead, everything that the queue dates is in the future: the starts that a throttle
 counts, the end of a retry's delay, a lease. Once the clock is right again, each is dated anew, as
 if it had just happened. A time that is in the future because somebody asked for it is left alone.
+
+What is deleted cannot be mended, so pruning does not follow a leap ahead at once.
 """
 
 import logging
@@ -17,6 +19,8 @@ logger = logging.getLogger("trio_ambient.stores")
 
 _TOLERANCE_SECONDS = 60.0
 _DAY = 86_400
+_LEAP_SECONDS = 3600.0
+_LEAP_DOUBTED_SECONDS = 3600.0
 
 _WINDOWS = """
 UPDATE ambient_windows SET expires_at = expires_at - added_at + ?, added_at = ?
@@ -65,3 +69,27 @@ def mend_if_clock_went_back(tx: Transaction, queue: QueueName, totals: Totals) -
     tx.run("UPDATE ambient_queues SET totals = ? WHERE name = ?", text_of(totals), stored)
     tx.broadcasts.add(queue.topic)
     return True
+
+
+class LeapWatch:
+    """Tells a worker how far the clock has leapt ahead, until it has stayed there for a while.
+
+    The time since a queue last had a worker looks like a leap too, which only delays its pruning.
+    """
+
+    def __init__(self, queue: QueueName, retention: float) -> None:
+        self._queue = queue
+        self._doubted_for = min(retention, _LEAP_DOUBTED_SECONDS)
+        self._offset: float | None = None  # of the clock that we trust, from Trio's
+        self._trusted_at = 0.0
+
+    def doubted_seconds(self, tx: Transaction, trio_time: float) -> float:
+        if self._offset is None:
+            select = "SELECT seen_at FROM ambient_queue_settings WHERE name = ?"
+            seen_at = tx.value(select, self._queue.stored) or tx.now
+            self._offset, self._trusted_at = seen_at - trio_time, trio_time
+        leap = tx.now - (trio_time + self._offset)
+        if leap > _LEAP_SECONDS and trio_time < self._trusted_at + self._doubted_for:
+            return float(leap)
+        self._offset, self._trusted_at = tx.now - trio_time, trio_time
+        return 0.0

@@ -241,6 +241,8 @@ class StoreConsumer(Consumer):
         return committed
 
     async def news(self, attempt: Attempt, question: Question) -> News:
+        if question.signals:
+            await self._watcher.let_inbox_go_first()
         news: News = await self._client.ask(_of(attempt, operations.news, question), math.inf)
         return news
 

@@ -1,43 +1,53 @@
-"""The inbox: a plain table in which a ``Client`` leaves what it submits.
+"""The inbox: a plain table in which a ``Client`` leaves its runs and signals.
 
 Adding a row takes no lock and changes no totals, so it can be part of an application's transaction,
 however long that stays open. A worker moves committed rows into their queue as soon as it hears of
-them. So does any process that looks at runs, so nobody sees the difference.
+them. So does any process that looks at runs, so nobody sees the difference. For who is given
+which signal, a row counts from when it was added, however long it then stayed here.
 """
 
 import json
 import math
+import sys
+import time
 from collections.abc import Callable
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from ...errors import IntakeClosed
 from ...events import TriggerEvent
 from ...queue.admission import PendingLimits
 from ...queue.interface import NOW, Due
 from ...queue.records import as_date
+from ...queue.signals import SignalLimits, SignalState
 from ...queue.states import DELAYED, INCOMING, SUBMITTED, RunState
+from ...queue.table import Totals
 from ..database import PATIENCE_SECONDS, Database
 from ..drivers.driver import CHANNEL, Statements, Transaction
 from ..text import name, readable
 from . import operations
-from .changes import Operation, QueueProcedure
+from .changes import Operation, QueueChange, QueueProcedure
 from .rows import QueueName, totals_of
 from .settings import MAX_BACKLOG, MAX_BACKLOG_BYTES
 
 _ROWS_AT_ONCE = 256
 _BYTES_AT_ONCE = 8 * 2**20
 _ALREADY_ACCEPTED = PendingLimits(math.inf, math.inf)  # a client checks for room beforehand
+_SIGNAL_LIMITS = SignalLimits(MAX_BACKLOG, MAX_BACKLOG_BYTES)  # as for `store.queue(name).signal`
 
 _WAITING = "FROM ambient_inbox $indexed_by_ambient_inbox_queue WHERE queue = ?"
 _OLDEST = f"SELECT seq, bytes {_WAITING} ORDER BY seq + 0 LIMIT {_ROWS_AT_ONCE}"
 _NEXT_QUEUE = "SELECT queue FROM ambient_inbox WHERE queue > ? ORDER BY queue, seq + 0 LIMIT 1"
-_ROWS = "SELECT seq, run_id, not_before, bytes, details, body FROM ambient_inbox WHERE seq $in_list"
+_ROWS = """
+SELECT seq, run_id, sent_at, not_before, bytes, details, body FROM ambient_inbox WHERE seq $in_list
+"""
 _LOAD = f"""
 SELECT (SELECT totals FROM ambient_queues WHERE name = ?),
     (SELECT max_pending FROM ambient_queue_settings WHERE name = ?),
     (SELECT max_pending_bytes FROM ambient_queue_settings WHERE name = ?),
     count(*), coalesce(sum(bytes), 0)
-{_WAITING} AND (not_before IS NOT NULL) = ?
+{_WAITING} AND ? = CASE
+    WHEN run_id IS NULL THEN 'signal' WHEN not_before IS NULL THEN 'run' ELSE 'delayed run' END
 """
 # An earlier run with the same id, in the queue or still in the inbox. With tenants, only a worker
 # can tell whether that is a duplicate.
@@ -54,11 +64,7 @@ THEN coalesce(
 def add_run(
     tx: Statements, queue: QueueName, run: RunState, body: str, due: Due, *, has_id: bool
 ) -> str:
-    """Gives the id of the run that has the trigger.
-
-    It is one statement, since SQLite refuses at once to let a transaction write if another has
-    committed since its first read.
-    """
+    """Gives the id of the run that has the trigger."""
     trigger_id = str(run.triggers[0].id)
     details = json.dumps({"id": trigger_id, "priority": run.head_start})
     [(run_id, *_)] = tx.all(
@@ -66,9 +72,21 @@ def add_run(
         *(_earlier_run_parameters(queue, trigger_id) if has_id else ()),
         *(run.id, queue.stored, name(trigger_id) if has_id else None, body, run.bytes, details),
         *(due.at and due.at.timestamp(), due.delay),
-        *([queue.topic] if tx.is_postgres else ()),
+        *_last_parameters(tx, queue),
     )
     return str(run_id)
+
+
+def add_signal(tx: Statements, queue: QueueName, signal: SignalState) -> None:
+    details = json.dumps({"name": signal.name, "id": signal.id, "tenant": signal.tenant})
+    row = (None, queue.stored, None, signal.payload, signal.bytes, details, None, None)
+    tx.all(_insert(tx.is_postgres, False), *row, *_last_parameters(tx, queue))
+
+
+def has_tenants(tx: Statements, queue: QueueName) -> bool:
+    _begin_writing(tx)
+    select = "SELECT 1 FROM ambient_queue_settings WHERE name = ? AND has_tenants"
+    return bool(tx.all(select, queue.stored))
 
 
 def earlier_run(tx: Statements, queue: QueueName, trigger_id: str) -> str | None:
@@ -87,32 +105,57 @@ def _insert(is_postgres: bool, may_repeat_a_run: bool) -> str:
     if is_postgres:
         now = "date_part('epoch', clock_timestamp())"
         notify = f", pg_notify('{CHANNEL}', ?) IS NULL"
-    else:  # workers notice every commit by themselves
-        now, notify = "(julianday('now') - julianday('1970-01-01')) * 86400", ""
+    else:  # its clock is this machine's, and workers notice every commit by themselves
+        now, notify = "?", ""
     return (
-        "INSERT INTO ambient_inbox (run_id, queue, given_id, body, bytes, details, not_before)"
-        f" VALUES ({run_id}, ?, ?, ?, ?, ?, coalesce(?, ? + {now})) RETURNING run_id{notify}"
+        "INSERT INTO ambient_inbox"
+        " (run_id, queue, given_id, body, bytes, details, not_before, sent_at)"
+        f" VALUES ({run_id}, ?, ?, ?, ?, ?, coalesce(?, ? + {now}), {now}) RETURNING run_id{notify}"
     )
 
 
+def _last_parameters(tx: Statements, queue: QueueName) -> list[object]:
+    return [queue.topic] if tx.is_postgres else [time.time()] * 2
+
+
+def _begin_writing(tx: Statements) -> None:
+    """SQLite refuses at once to let a transaction write if another has committed since its first
+    read. So a read that leads to a write comes after this."""
+    if not tx.is_postgres:
+        tx.all("DELETE FROM ambient_inbox WHERE false")
+
+
+Kind = Literal["run", "delayed run", "signal"]
+"""Each has bounds of its own."""
+
+
 class Room(NamedTuple):
-    runs: int
+    rows: int
     bytes: int
-    is_empty: bool
+    is_empty: bool = False
 
     def fits(self, size: int) -> bool:
-        return self.runs > 0 and (size <= self.bytes or self.is_empty)
+        return self.rows > 0 and (size <= self.bytes or self.is_empty)
 
 
-def room(tx: Statements, queue: QueueName, is_delayed: bool) -> Room:
-    """What is left under the workers' bounds. Delayed runs are counted apart, as in the queue."""
-    if not tx.is_postgres:  # take the write lock before this read, for the reason in `add_run`
-        tx.all("DELETE FROM ambient_inbox WHERE false")
-    [(stored, max_runs, max_bytes, runs, size)] = tx.all(_LOAD, *[queue.stored] * 4, is_delayed)
-    totals = totals_of(stored)
-    runs += totals.counts[DELAYED] + totals.counts[INCOMING] if is_delayed else totals.backlog
-    size = int(size) + (totals.delayed_bytes if is_delayed else totals.bytes)
-    return Room((max_runs or MAX_BACKLOG) - runs, (max_bytes or MAX_BACKLOG_BYTES) - size, not size)
+def room(tx: Statements, queue: QueueName, kind: Kind) -> Room:
+    """What is left under the queue's bounds."""
+    _begin_writing(tx)
+    [(stored, max_runs, max_bytes, rows, size)] = tx.all(_LOAD, *[queue.stored] * 4, kind)
+    totals, size = totals_of(stored), int(size)
+    if kind == "signal":
+        # A queue at its bound makes room by dropping old signals. One past it had none to drop.
+        if has_too_many_signals(totals):
+            return Room(0, 0)
+        return Room(_SIGNAL_LIMITS.signals - rows, _SIGNAL_LIMITS.bytes - size)
+    is_delayed = kind == "delayed run"
+    rows += totals.counts[DELAYED] + totals.counts[INCOMING] if is_delayed else totals.backlog
+    size += totals.delayed_bytes if is_delayed else totals.bytes
+    return Room((max_runs or MAX_BACKLOG) - rows, (max_bytes or MAX_BACKLOG_BYTES) - size, not size)
+
+
+def has_too_many_signals(totals: Totals) -> bool:
+    return totals.signals > _SIGNAL_LIMITS.signals or totals.signal_bytes > _SIGNAL_LIMITS.bytes
 
 
 def has_rows(tx: Transaction, queue: QueueName) -> Callable[[], bool]:
@@ -131,24 +174,43 @@ def take_some(tx: Transaction, queue: QueueName) -> bool:
         return False
     rows = sorted(tx.all(_ROWS, numbers))
     tx.run("DELETE FROM ambient_inbox WHERE seq $in_list", numbers)
-    answers = QueueProcedure(queue, None)(tx, [_put(*row[1:]) for row in rows])
+    answers = QueueProcedure(queue, None)(tx, [_operation(tx, *row[1:]) for row in rows])
     # Two transactions that are open at once cannot see that they submit the same id.
     aliases = {
-        (row[1], accepted.run_id, tx.now)
-        for row, [accepted] in zip(rows, answers, strict=True)
-        if accepted.run_id != row[1]
+        (run_id, accepted[0].run_id, tx.now)
+        for (_, run_id, *_), accepted in zip(rows, answers, strict=True)
+        if run_id is not None and accepted[0].run_id != run_id
     }
     columns = ("alias", "run_id", "checked_at")
     tx.insert("ambient_run_aliases", columns, list(aliases), on_conflict="DO NOTHING")
     return len(oldest) == _ROWS_AT_ONCE or len(numbers) < len(oldest)
 
 
-def _put(run_id: str, not_before: float | None, size: int, details: str, body: str) -> Operation:
+def _operation(
+    tx: Transaction,
+    run_id: str | None,
+    sent_at: float,
+    not_before: float | None,
+    size: int,
+    details: str,
+    body: str,
+) -> Operation:
     known = json.loads(details)
+    sent_at = tx.now if tx.has_users_clock else min(sent_at, tx.now)
+    if run_id is None:
+        return Operation(_signal, (SignalState(payload=body, **known), sent_at))
     run = RunState(run_id, rerun_failed=False, bytes=size, head_start=known["priority"])
     run.triggers = (TriggerEvent(SUBMITTED, None, id=known["id"]),)  # only its id is looked at
+    run.signals_since = sent_at
     due = NOW if not_before is None else Due(at=as_date(not_before))
     return Operation(operations.put, (_ALREADY_ACCEPTED, due, False), None, [(run, body)])
+
+
+def _signal(change: QueueChange, signal: SignalState, sent_at: float) -> None:
+    try:
+        change.scheduler.signal(signal, _SIGNAL_LIMITS, sent_at)
+    except IntakeClosed:  # it is too late to refuse
+        change.scheduler.signal(signal, SignalLimits(sys.maxsize, sys.maxsize), sent_at)
 
 
 def queues_with_rows(tx: Transaction) -> list[QueueName]:

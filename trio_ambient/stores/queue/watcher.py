@@ -37,7 +37,7 @@ class QueueWatcher:
         self._classified = 0
         self._has_ended = False
         self._is_stale = True
-        self._has_inbox_rows = False
+        self._has_inbox_rows = self._has_looked = False
         self._have_messages: set[QueueName] = set()
         self._idle = trio.lowlevel.ParkingLot()
         self._pass_done = trio.Event()
@@ -72,6 +72,11 @@ class QueueWatcher:
         while self.totals.counts[INCOMING] and self._classified < until and not self._has_ended:
             await self._pass_done.wait()
 
+    async def let_inbox_go_first(self) -> None:
+        """So that no wait times out on a signal that a client sent in time."""
+        while (self._has_inbox_rows or not self._has_looked) and not self._has_ended:
+            await self._pass_done.wait()
+
     @property
     def is_behind(self) -> bool:
         return not self.has_totals or self.totals.counts[INCOMING] > 0
@@ -93,6 +98,7 @@ class QueueWatcher:
             read = self._client.database.read
             self._has_inbox_rows, have_messages = await read(self._read_totals, math.inf)
             self._have_messages |= have_messages
+            self._has_looked = True
             await self._take_in()
         elif self._has_inbox_rows or self._have_messages or self.totals.counts[INCOMING]:
             await self._take_in()

@@ -38,6 +38,7 @@ CREATE TABLE IF NOT EXISTS ambient_inbox (
     run_id $name,
     -- The id that the sender chose, if any.
     given_id $name,
+    sent_at DOUBLE PRECISION NOT NULL,
     not_before DOUBLE PRECISION,
     bytes BIGINT NOT NULL,
     -- As a JSON object, what the queue must know without parsing the body.
