@@ -14,7 +14,7 @@ from .journal import OWN_CALLS, Changes, News, Question, after_dead_letter
 from .messages import Cancel, Ended, Message, Probe, Start, Undo
 from .ordering import StartOrder
 from .records import Wait
-from .signals import SignalLimits, SignalState, too_many_signals
+from .signals import SignalLimits, SignalQuery, SignalState, too_many_signals
 from .states import (
     BLOCKED,
     CANCELLED,
@@ -210,18 +210,18 @@ class Scheduler:
     def news(self, run: RunState, question: Question, now: float) -> News:
         """From here on, a signal that the question names wakes the run."""
         table = self._table
+        # A child keeps its parent's tenant even in a queue whose signals have none.
+        tenants = {run.tenant} if self._flow.tenants else {run.tenant, None}
         if question.signals or run.awaits_signals:
             run.awaits_signals = bool(question.signals)
-            table.await_signals(run, list({(run.tenant, each.name) for each in question.signals}))
+            names = {(tenant, each.name) for tenant in tenants for each in question.signals}
+            table.await_signals(run, list(names))
         has_changed = question.since is None or question.since < run.revision
         return News(
             now,
             run.revision,
             table.entries_of(run, question.since) if has_changed and run.has_journal else (),
-            {
-                each: table.signals((run.tenant, each.name), each.since, each.limit)
-                for each in question.signals
-            },
+            {each: self._signals_for(tenants, each) for each in question.signals},
             list(map(attrs.evolve, table.approvals_of(run))) if question.approvals else (),
         )
 
@@ -398,6 +398,11 @@ class Scheduler:
             if has_crashed:
                 note_not_undone(run, f"its steps: {ending.error}")
         self._trees.go_on_closing(run, now)
+
+    def _signals_for(self, tenants: set[str | None], query: SignalQuery) -> list[SignalState]:
+        name, since, limit = query
+        found = (s for each in tenants for s in self._table.signals((each, name), since, limit))
+        return sorted(found, key=lambda signal: signal.sent_at)[:limit]
 
     def _accept_child(self, child: RunState, limits: PendingLimits, now: float) -> None:
         assert child.parent is not None

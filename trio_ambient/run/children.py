@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 MAX_DEPTH = 20
 MAX_CHILDREN = 100_000
 """Of one ``map``."""
+_TOO_DEEP = "run.too_deep"
 
 
 class Target(NamedTuple):
@@ -96,7 +97,9 @@ async def _see_through(
         call.journal.cancel_children(call.entry, sorted(children.open))
         await run._waits.wait(Wait("children", came_at=has_ended, children_of=call.key, call=call))
     first = min(failed, key=lambda child: child.revision)
-    call.fail(first.error_type or "", first.error or "", permanent=False)
+    # If each ancestor retried a tree that is too deep, the work would grow exponentially.
+    is_too_deep = f"[{_TOO_DEEP}]" in (first.error or "")
+    call.fail(first.error_type or "", first.error or "", permanent=is_too_deep)
 
 
 def _is_cancelling(children: Children, digest: str) -> bool:
@@ -142,7 +145,7 @@ async def _check_may_start(run: "Run", queue: Queue) -> None:
     parent, own_queue = run._attempt.run.parent, run._host.queue
     if parent is not None and len(parent.ancestors) >= MAX_DEPTH:
         raise final_error(
-            "run.too_deep", f"a tree of runs is at most {MAX_DEPTH} deep: does it call itself?"
+            _TOO_DEEP, f"a tree of runs is at most {MAX_DEPTH} deep: does it call itself?"
         )
     if queue is not own_queue and not await own_queue.can_reach(queue):
         raise final_error(

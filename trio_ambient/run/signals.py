@@ -46,11 +46,11 @@ class Signal:
 async def send_signal(queue: Queue, signal: SignalState) -> None:
     """Inside a run, its ``id`` defaults to one that a replay will give again."""
     if (caller := run_under_way()) is not None:
+        if signal.id is None:
+            signal = signal._replace(id=default_id(caller, f"!{queue.name}", signal))
         if caller._is_repeating():
             await trio.lowlevel.checkpoint()
             return
-        if signal.id is None:
-            signal = signal._replace(id=default_id(caller, f"!{queue.name}", signal))
     await queue.put_signal(signal)
 
 
