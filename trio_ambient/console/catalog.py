@@ -98,12 +98,20 @@ class Catalog:
         A queue checks combined filters a stretch at a time. This goes on to the next stretch until
         it has ``at_least`` runs, or its time is up.
         """
+        if cursor is None and "parent_id" in filters:  # only its own location knows them all
+            _, home = await self.run(filters["parent_id"])
+            cursor = [None if each is home else 0 for each in self.locations]
         runs, older = await self._find_in_stretch(filters, cursor, limit)
         with trio.move_on_after(_SEARCH_SECONDS):
             while older is not None and len(runs) < at_least:
                 more, older = await self._find_in_stretch(filters, older, limit - len(runs))
                 runs += more
-        return runs, older
+        # A search by parent finds children in every queue.
+        runs = [run for run in runs if filters.get("queue") in (None, run.queue)]
+        return [run for run in runs if self.locations_of(run)], older
+
+    def locations_of(self, run: RunRecord) -> list[RunLocation]:
+        return [location for location in self.locations if location.has(run.queue)]
 
     async def _find_in_stretch(
         self, filters: Mapping[str, Any], cursor: PageCursor | None, limit: int
@@ -114,7 +122,8 @@ class Catalog:
             for location, before in zip(self.locations, starts, strict=True)
         ]
         shown: dict[str, RunRecord] = {}  # by id, since an agent's store may also be the console's
-        lists = (page.runs for page in pages)
+        lists = [page.runs for page in pages]
+        limit = max([limit, *map(len, lists)])
         for run in heapq.merge(*lists, key=lambda r: (r.accepted_at, r.number), reverse=True):
             if len(shown) < limit:
                 shown[run.id] = run
@@ -127,11 +136,16 @@ class Catalog:
                 ends.append(used[-1].number if used else before)
         return list(shown.values()), None if all(end == 0 for end in ends) else ends
 
-    async def run(self, run_id: str) -> tuple[RunRecord, RunLocation]:
+    async def find_run(self, run_id: str) -> tuple[RunRecord, RunLocation] | None:
         for location in self.locations:
             if run := await location.get_run(run_id):
                 return run, location
-        raise AmbientError("run.not_found", f"there is no run {run_id}, or it has expired")
+        return None
+
+    async def run(self, run_id: str) -> tuple[RunRecord, RunLocation]:
+        if (found := await self.find_run(run_id)) is None:
+            raise AmbientError("run.not_found", f"there is no run {run_id}, or it has expired")
+        return found
 
     async def runs_numbered(self, number: int) -> list[RunRecord]:
         """Each store, and each queue in memory, counts from 1."""

@@ -4,7 +4,7 @@ import json
 import re
 import reprlib
 from collections.abc import Iterable
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from urllib.parse import quote, urlencode
 
 from ..queue.records import WaitingFor
@@ -73,6 +73,11 @@ def duration(seconds: float) -> str:
         return f"{max(seconds, 0) * 1000:.0f} ms"
     size, unit = next(each for each in _UNITS if seconds >= 2 * each[0] or each[0] == 1)
     return f"{seconds / size:,.0f} {unit}"
+
+
+def exact_duration(length: timedelta) -> str:
+    seconds = length.total_seconds()
+    return f"{seconds:.1f} s" if 1 <= seconds < 10 else duration(seconds)
 
 
 def relative(moment: datetime) -> str:

@@ -60,6 +60,7 @@ class Renderer:
             brief=formats.brief,
             dollars=formats.dollars,
             duration=formats.duration,
+            exact_duration=formats.exact_duration,
             in_words=formats.in_words,
             rate=formats.rate,
             relative=formats.relative,

@@ -142,7 +142,7 @@ class Queue(Inlet, ABC):
         """Keep it for the runs that wait for it, or will. A repeated id changes nothing."""
 
     @abstractmethod
-    async def steps_of(self, run: RunRef) -> list[Step]:
+    async def steps_of(self, run: RunRef, brief: bool) -> list[Step]:
         """The run's journal."""
 
     @abstractmethod

@@ -167,6 +167,7 @@ class Step:
         value: What it gave, as JSON.
         error: The type and the message of its failure.
         child_ids: The runs that a ``call`` or a ``map`` started, in order.
+        child_statuses: For each of those, ``open`` or the status that it ended with.
         until: When a wait ends at the latest.
         signals: The names that a ``signal`` waits for.
         scope: The tool call or the team member that made it, or ``""``.
@@ -180,12 +181,15 @@ class Step:
     value: Any
     error: str | None
     child_ids: tuple[str, ...] = ()
+    child_statuses: tuple[str, ...] = ()
     until: datetime | None = None
     signals: tuple[str, ...] = ()
     scope: str = ""
 
 
-def as_steps(entries: Iterable[Entry], has_ended: bool, epoch: float = 0.0) -> list[Step]:
+def as_steps(
+    entries: Iterable[Entry], has_ended: bool, epoch: float = 0.0, *, brief: bool = False
+) -> list[Step]:
     """In the order in which they began."""
     calls: list[Entry] = []
     children: dict[str, dict[int, Entry]] = {}
@@ -196,16 +200,26 @@ def as_steps(entries: Iterable[Entry], has_ended: bool, epoch: float = 0.0) -> l
         elif entry.kind in _SHOWN and entry.status != journal.FORGOTTEN:
             calls.append(entry)
     calls.sort(key=lambda each: (each.started_at, each.order or math.inf, each.key))
-    return [
-        _as_step(each, [c for _, c in sorted(children.get(each.key, {}).items())], has_ended, epoch)
-        for each in calls
-    ]
+    in_order = {call: [its[index] for index in sorted(its)] for call, its in children.items()}
+    return [_as_step(each, in_order.get(each.key, []), has_ended, epoch, brief) for each in calls]
 
 
 _SHOWN = journal.OWN_CALLS | {journal.UNDO}
+_BRIEF_RESULTS = 20
+_ENDINGS = {"run.dead": "dead", "run.skipped": "skipped", "run.bad_result": "completed"}
 
 
-def _as_step(entry: Entry, children: list[Entry], has_ended: bool, epoch: float) -> Step:
+def _child_status(child: Entry) -> str:
+    if child.status == journal.STARTED:
+        return "open"
+    if child.status == journal.DONE and not child.undone:
+        return "completed"
+    return _ENDINGS.get(child.error_type or "", "cancelled")
+
+
+def _as_step(
+    entry: Entry, children: list[Entry], has_ended: bool, epoch: float, brief: bool
+) -> Step:
     status, value = entry.status, json.loads(entry.value or "null")
     if entry.undone or any(child.undone for child in children):
         status = "undone"
@@ -214,10 +228,11 @@ def _as_step(entry: Entry, children: list[Entry], has_ended: bool, epoch: float)
         status = (
             "cancelled" if entry.cancelled or has_ended else "running" if is_work else "waiting"
         )
-    if entry.kind == journal.SIGNAL and value is not None:
+    if entry.kind == journal.SIGNAL and isinstance(value, dict):
         value = {"name": value["name"], "payload": value["payload"]}
     elif children and entry.status == journal.DONE:
-        results = [json.loads(child.value or "null") for child in children]
+        wanted = children[:_BRIEF_RESULTS] if brief else children
+        results = [json.loads(child.value or "null") for child in wanted]
         value = results if entry.kind == journal.MAP else results[0]
     return Step(
         name=entry.name,
@@ -228,6 +243,7 @@ def _as_step(entry: Entry, children: list[Entry], has_ended: bool, epoch: float)
         value=value,
         error=entry.error_type and f"{entry.error_type}: {entry.error}".removesuffix(": "),
         child_ids=tuple(child.run_id or "" for child in children),
+        child_statuses=tuple(map(_child_status, children)),
         until=None if entry.until in (None, math.inf) else as_date(epoch + (entry.until or 0.0)),
         signals=tuple(entry.names),
         scope=entry.scope.removeprefix(">"),

@@ -38,9 +38,13 @@ class RunHandle:
             return result_of(await caller._wait_for_end(self))
         return result_of(await self._final_record())
 
-    async def steps(self) -> list[Step]:
-        """The run's steps and waits so far, in the order in which they began."""
-        return await self._queue.steps_of(self._run)
+    async def steps(self, *, brief: bool = False) -> list[Step]:
+        """The run's steps and waits so far, in the order in which they began.
+
+        ``brief`` is for a display: a long value may be a text that starts like it, and a ``map``
+        has only its first 20 results.
+        """
+        return await self._queue.steps_of(self._run, brief)
 
     async def cancel(self) -> bool:
         """Cancel the run for good. True if it had not ended; it may still be cleaning up.
@@ -77,7 +81,7 @@ class FilteredOut(RunHandle):
 
     _final_record = record
 
-    async def steps(self) -> list[Step]:
+    async def steps(self, *, brief: bool = False) -> list[Step]:
         await trio.lowlevel.checkpoint()
         return []
 

@@ -2,7 +2,8 @@
 
 Sending any of these forms again changes nothing more, and reports no failure. A form for a dead
 letter says how many failures the person saw, so it cannot touch a run that has been retried since.
-A form that makes something has a random id, from which the new thing's id follows.
+A form that makes something has a random id, from which the new thing's id follows. A signal's id
+follows from the wait that it answers.
 """
 
 import hashlib
@@ -15,13 +16,16 @@ from starlette.responses import Response
 from ...errors import AmbientError
 from ...events import TriggerEvent
 from ...queue.records import RunRecord, short_id
-from ..formats import brief, count_of
+from ...stores import Store
+from ..formats import brief, count_of, sentence
 from ..page import PageContext, Problem, parse_json
-from .runs import cursor_of, cursor_text, filters_of
+from ..timeline import id_of
+from .runs import cursor_of, cursor_text, filters_of, show, waits_of
 
 _AT_ONCE = 200
 _REASONS_SHOWN = 5
 _ROOM_SECONDS = 10.0
+_TOO_LATE = "Nothing was sent: the run no longer waits for that signal."
 _DONE = {"retry": "queued again", "discard": "discarded"}
 
 
@@ -33,6 +37,8 @@ async def change_run(ctx: PageContext) -> Response:
     run_id, action = ctx.request.path_params["id"], ctx.form.get("do", "")
     if action == "cancel":
         return ctx.done(await _cancel(ctx, run_id), "runs", run_id)
+    if action == "signal":
+        return await _signal(ctx, run_id)
     if action not in _DONE:
         raise Problem(400, "Nothing was changed", "A run can be cancelled, retried or discarded.")
     try:
@@ -51,6 +57,29 @@ async def _cancel(ctx: PageContext, run_id: str) -> str:
     if (status := (await handle.record()).status) == "cancelled":
         return "The run is cancelled."
     return f"Nothing was changed: the run had already ended, and is {status}."
+
+
+async def _signal(ctx: PageContext, run_id: str) -> Response:
+    """A signal is kept, so one from a page that is out of date would answer the run's next wait."""
+    run, location = await ctx.catalog.run(run_id)
+    steps = await location.owner.handle(run_id).steps()
+    wait_id, which = ctx.form.get("wait", ""), int(ctx.form.get("which", "0"))
+    wait = next((s for s in steps if 0 <= which < len(s.signals) and id_of(s) == wait_id), None)
+    if wait is None:
+        return ctx.done(_TOO_LATE, "runs", run_id)
+    name = wait.signals[which]
+    owner = location.owner
+    sender = owner.queue(run.queue) if isinstance(owner, Store) else owner
+    try:
+        payload = await parse_json(ctx.form.get("payload", "").strip() or "null", "The payload")
+        if wait in waits_of(run, steps):
+            signal_id = _digest([run.id, wait_id, name, payload])
+            await sender.signal(name, payload, id=signal_id, tenant=run.tenant)
+        elif wait.value != {"name": name, "payload": payload}:
+            return ctx.done(_TOO_LATE, "runs", run_id)
+    except ValueError as error:
+        return await show(ctx, 400, f"Nothing was sent. {sentence(str(error))}")
+    return ctx.done(f"The signal {name} was sent.", "runs", run_id)
 
 
 async def confirm_dead_letters(ctx: PageContext) -> Response:
@@ -166,8 +195,11 @@ async def submit(ctx: PageContext) -> Response:
 
 def _id_of_form(ctx: PageContext) -> str | None:
     """The same for as long as one page sends the same fields."""
-    digest = hashlib.sha256(ascii(ctx.form.multi_items()).encode()).hexdigest()
-    return f"console-{digest[:16]}" if ctx.form.get("form_id") else None
+    return _digest(ctx.form.multi_items()) if ctx.form.get("form_id") else None
+
+
+def _digest(fields: object) -> str:
+    return f"console-{hashlib.sha256(ascii(fields).encode()).hexdigest()[:16]}"
 
 
 async def _submit_page(

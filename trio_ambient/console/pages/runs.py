@@ -1,16 +1,24 @@
 """The list of runs, and one run."""
 
+import itertools
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
+import trio
 from starlette.responses import Response
 
-from ...queue.records import RunRecord, is_short_id
+from ...queue.records import RunRecord, Step, is_short_id
 from ...queue.states import FINAL, STATES_BY_STATUS
 from ..catalog import PageCursor
+from ..family import tree_of
 from ..page import PageContext, Problem
+from ..timeline import id_of, timeline_of
 
 _PAGE_SIZE = 50
-_FILTERS = ("queue", "status", "source", "key", "tenant", "trigger_id", "short_id")
+_WAITS_SHOWN = 10
+_FILTERS = ("queue", "status", "source", "key", "tenant", "trigger_id", "short_id", "parent_id")
 
 
 def filters_of(ctx: PageContext) -> dict[str, str]:
@@ -68,12 +76,33 @@ async def _runs_named(ctx: PageContext, wanted: str) -> list[RunRecord]:
     return [run for run in found if run][:1]
 
 
-async def show(ctx: PageContext) -> Response:
+async def show(ctx: PageContext, status: int = 200, error: str = "") -> Response:
     run, location = await ctx.catalog.run(ctx.request.path_params["id"])
+    uncut = ctx.query("full") is not None
+    steps = await location.owner.handle(run.id).steps(brief=not uncut)
+    events = await location.runs.events_of(run)
+    approvals = await location.owner.approvals(run_id=run.id, limit=1000)
+    has_children = any(step.kind in ("call", "map") for step in steps) or run.failures
+    parent = run.parent_id and await ctx.catalog.find_run(run.parent_id)
+    draw = partial(timeline_of, run, steps, events, approvals, uncut=uncut)
     return await ctx.page(
         "run.html",
+        status,
         run=run,
         is_open=run.status not in FINAL,
-        events=await location.runs.events_of(run),
-        approvals=await location.owner.approvals(run_id=run.id, limit=1000),
+        events=events,
+        approvals=approvals,
+        timeline=await trio.to_thread.run_sync(draw, abandon_on_cancel=True),
+        waits={id_of(step): step for step in waits_of(run, steps)[:_WAITS_SHOWN]},
+        tree=await tree_of(ctx.catalog, run, location, steps) if has_children else None,
+        child_counts=Counter(itertools.chain.from_iterable(s.child_statuses for s in steps)),
+        parent=parent and parent[0],
+        error=error,
     )
+
+
+def waits_of(run: RunRecord, steps: Sequence[Step]) -> list[Step]:
+    """Its sleeps and its waits for a signal. A run that is on its way out has none."""
+    if run.stop_reason or run.note or (run.waiting_for and run.waiting_for.reason == "undo"):
+        return []
+    return [step for step in steps if step.status == "waiting" and step.kind in ("sleep", "signal")]

@@ -2,6 +2,7 @@
 "use strict";
 
 const EVERY_MS = 1500;
+const SLOWEST_MS = 6000;
 const PATIENCE_MS = 15000;
 const NAME_KEY = "trio_ambient.name";
 const SCROLL_KEY = "trio_ambient.scroll";
@@ -85,9 +86,12 @@ async function keepLive() {
     toggle.setAttribute("aria-pressed", toggle.getAttribute("aria-pressed") !== "true");
     showLiveness();
   });
-  for (;;) {
-    await new Promise((resolve) => setTimeout(resolve, EVERY_MS));
+  for (let took = 0; ; ) {
+    // A page that is costly to make is asked for less often.
+    await new Promise((resolve) => setTimeout(resolve, Math.max(EVERY_MS, Math.min(5 * took, SLOWEST_MS))));
+    const began = performance.now();
     if (!document.hidden && isLive()) await refresh();
+    took = performance.now() - began;
   }
 }
 

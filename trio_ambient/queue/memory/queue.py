@@ -77,10 +77,11 @@ class MemoryQueue(Queue):
         await checkpoint()
         self._consumer.signal(signal)
 
-    async def steps_of(self, run: RunRef) -> list[Step]:
+    async def steps_of(self, run: RunRef, brief: bool) -> list[Step]:
         await checkpoint()
         found, consumer = self._find(run), self._consumer
-        return as_steps(consumer.table.entries_of(found), found.state in FINAL, consumer.epoch)
+        entries = consumer.table.entries_of(found)
+        return as_steps(entries, found.state in FINAL, consumer.epoch, brief=brief)
 
     async def get_run(self, run: RunRef) -> RunRecord:
         await checkpoint()
@@ -124,7 +125,7 @@ class MemoryQueue(Queue):
 
     async def search(self, search: Search) -> RunPage:
         await checkpoint()
-        found: dict[int, RunState] = {}
+        found: list[RunState] = []
         runs = self.table.runs.copy()
         if search.parent_id is not None:
             children = sorted(self.table.children_of(search.parent_id), key=lambda run: run.number)
@@ -134,11 +135,11 @@ class MemoryQueue(Queue):
                 await checkpoint()
             # A batch is also listed under its members' ids, which are passed over.
             if run.id == run_id and _matches(run, search):
-                found[run.number] = run
-                if len(found) > search.limit:
-                    break
-        numbers, older = search.page_of(list(found), None)
-        return RunPage([self._record_of(found[number]) for number in numbers], older)
+                # Children in several queues may share a number, and a page must not part those.
+                if len(found) >= search.limit and run.number != found[-1].number:
+                    return RunPage(list(map(self._record_of, found)), found[-1].number)
+                found.append(run)
+        return RunPage(list(map(self._record_of, found)), None)
 
     async def events_of(self, run: RunRecord) -> list[Event]:
         await checkpoint()

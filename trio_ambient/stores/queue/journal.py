@@ -8,11 +8,16 @@ from ...queue.signals import SignalName, SignalState
 from ...queue.states import RunState
 from ..drivers.driver import Transaction, overwrite
 from ..text import name
+from . import previews
 
 _COLUMNS = ("run", "entry_key", "revision", "body")
 _OVERWRITE = overwrite("run, entry_key", ["revision", "body"])
 _ONE = "SELECT run, body FROM ambient_journal WHERE run = ? AND entry_key = ?"
 _ALL = "SELECT body FROM ambient_journal WHERE run = ?"
+_STARTS = f"""
+SELECT entry_key, substr(body, 1, {previews.ENTRY_LENGTH}) FROM ambient_journal WHERE run = ?
+"""
+_VALUE = ',"value":"'
 _CHANGED = """
 SELECT body FROM ambient_journal $indexed_by_ambient_journal_revision
 WHERE run + 0 = ? AND revision > 0 AND revision > ?
@@ -66,9 +71,26 @@ def entries_of(tx: Transaction, number: int) -> list[Entry]:
     return [_decode(body) for (body,) in tx.all(_ALL, number)]
 
 
+def brief_entries_of(tx: Transaction, number: int) -> list[Entry]:
+    """A long value is a text that starts like it."""
+    entries, long_otherwise = [], []
+    for key, start in tx.all(_STARTS, number):
+        if len(start) < previews.ENTRY_LENGTH:
+            entries.append(_decode(start))
+        elif _VALUE in start:
+            fields, _, value = start.partition(_VALUE)
+            entries.append(_decode(f"{fields}}}")._replace(value=previews.entry_value(value)))
+        else:
+            long_otherwise.append((number, key))
+    return entries + [_decode(body) for _, body in tx.select_each(_ONE, long_otherwise)]
+
+
 def _body_of(entry: Entry) -> str:
     fields = zip(Entry._fields, entry, _DEFAULTS, strict=True)
-    return _encode({field: value for field, value, default in fields if value != default})
+    body = {field: value for field, value, default in fields if value != default}
+    if "value" in body:
+        body["value"] = body.pop("value")  # last, so that the rest can be read without it
+    return _encode(body)
 
 
 def _decode(body: str) -> Entry:

@@ -13,6 +13,8 @@ from .rows import body_of
 
 LENGTH = 4000
 """How many characters are read of a trigger's or a result's JSON."""
+ENTRY_LENGTH = 1500
+"""And of an entry of a journal, which may have one for each of many children."""
 
 _LABELS = "SELECT run, position, source, id FROM ambient_run_triggers WHERE run $in_list"
 _START = f"""
@@ -24,6 +26,11 @@ _ESCAPES = re.compile(r"(?:\\u[0-9a-f]{4}|\\[^u])+")
 def result(start: str | None) -> str | None:
     """As JSON: the result itself if it is short, or else a text that starts like it."""
     return start if start is None or len(start) < LENGTH else json.dumps(_as_text(start))
+
+
+def entry_value(start: str) -> str:
+    """As JSON. In an entry's body a value is JSON inside a JSON text, so it is escaped twice."""
+    return json.dumps(_as_text(_as_text(start).removesuffix("…")))
 
 
 def load_bodies(tx: Transaction, runs: Collection[RunState]) -> dict[int, list[str]]:

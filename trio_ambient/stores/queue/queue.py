@@ -152,11 +152,12 @@ class StoreQueue(Queue):
             await inbox.take_all(store._database)
             await store._client(self.name).ask(Operation(operations.signal, (signal, limits)))
 
-    async def steps_of(self, run: RunRef) -> list[Step]:
+    async def steps_of(self, run: RunRef, brief: bool) -> list[Step]:
+        read = journal.brief_entries_of if brief else journal.entries_of
         async with self._database() as database:
             found = await _locate(database, run)
-            entries = await database.read(lambda tx: journal.entries_of(tx, found.number))
-        return as_steps(entries, found.state in FINAL)
+            entries = await database.read(lambda tx: read(tx, found.number))
+        return as_steps(entries, found.state in FINAL, brief=brief)
 
     async def get_run(self, run: RunRef) -> RunRecord:
         async with self._database() as database:
