@@ -2,6 +2,7 @@
 
 A real agent makes 1,000 finished runs, which SQL then copies under new numbers and ids. The open
 runs and the approvals are made afterwards, for real. Pages are asked for in this process.
+The page of a run with 10,000 children is timed apart, in a store of its own.
 """
 
 import json
@@ -24,6 +25,7 @@ from trio_ambient.console import Console
 from .measure import Figure, Ratio
 
 REAL, SMALL, LARGE = 1000, 10_000, 1_000_000
+CHILDREN = 10_000
 SAMPLES = 21
 
 _COPIES = "WITH RECURSIVE copies (k) AS (SELECT 1 UNION ALL SELECT k + 1 FROM copies WHERE k < {})"
@@ -160,13 +162,42 @@ def compare(database, new_location, small=SMALL, large=LARGE):
     )
 
 
-def run(small=SMALL, large=LARGE):
+async def _seconds_with_children(location, count):
+    async def work(trigger):
+        if trigger.payload is None:
+            await ta.current_run().map("all", range(count))
+        return {"n": trigger.payload}
+
+    ambient = ta.AmbientAgent.from_handler(work, store=location, max_concurrent_triggers=64)
+    transport, samples = httpx.ASGITransport(Console(ambient)), []
+    async with trio.open_nursery() as nursery:
+        await nursery.start(ambient.run)
+        await (parent := await ambient.submit(None)).result()
+        client = httpx.AsyncClient(transport=transport, base_url="http://localhost")
+        for _ in range(SAMPLES):
+            began = time.perf_counter()
+            page = await client.get(f"/runs/{parent.id}")
+            samples.append(time.perf_counter() - began)
+            assert f"{count:,} completed" in page.text
+        await ambient.drain()
+    return statistics.median(samples)
+
+
+def with_children(database, location, count=CHILDREN):
+    seconds = trio.run(_seconds_with_children, location, count)
+    work = f"Console on {database}, the page of a run with {count:,} children"
+    return Figure(work, f"{1000 * seconds:.0f} ms")
+
+
+def run(small=SMALL, large=LARGE, children=CHILDREN):
     logging.disable(logging.ERROR)  # the dead letters are meant
     try:
         with tempfile.TemporaryDirectory() as folder:
             names = iter([f"{folder}/small.db", f"{folder}/large.db"])
             yield from compare("SQLite", names.__next__, small, large)
+            yield with_children("SQLite", f"{folder}/children.db", children)
         with running_cluster("-c fsync=off -c max_wal_size=4GB") as cluster:
             yield from compare("PostgreSQL", cluster.new_database, small, large)
+            yield with_children("PostgreSQL", cluster.new_database(), children)
     finally:
         logging.disable(logging.NOTSET)

@@ -4,16 +4,20 @@
     curl localhost:8080/alerts -d '{"service": "db", "text": "disk full"}'
     echo 'certificate expires soon' > inbox/web.txt
 
-Alerts and open questions wait in ambient.db, so a restart loses none.
+A critical alert opens an incident in incidents/, and a child run tells each team in outbox/. Alerts
+and open questions wait in ambient.db, so a restart loses none and repeats no finished step.
 """
 
 import os
 from collections import Counter
 from contextlib import asynccontextmanager
+from functools import partial
 
 import trio
 
 import trio_ambient as ta
+
+TEAMS = ["engineering", "support", "status-page"]
 
 
 def service_of(trigger):
@@ -35,15 +39,42 @@ async def texts_in(trigger):
     return [line.strip() for line in text.splitlines() if line.strip()]
 
 
-async def on_call(ctx):
-    """Gets one batch: the alerts of one service."""
-    counts = Counter([text for trigger in ctx.triggers for text in await texts_in(trigger)])
+async def summarize(triggers):
+    counts = Counter([text for trigger in triggers for text in await texts_in(trigger)])
     lines = ", ".join(f"{text} ({count})" for text, count in counts.most_common(5))
-    digest = f"{ta.current_run().key}: {lines or 'no alerts'}"
+    return f"{ta.current_run().key}: {lines or 'no alerts'}"
+
+
+async def write_note(folder, text):
+    """Its name is the step's id, so a step that runs again writes no second file."""
+    path = trio.Path(folder, f"{ta.current_run().step_id[-16:]}.txt")
+    await path.parent.mkdir(parents=True, exist_ok=True)
+    await path.write_text(text, "utf-8", "replace")
+    return str(path)
+
+
+async def remove_note(path):
+    await trio.Path(path).unlink(missing_ok=True)
+
+
+async def notify(trigger):
+    team, text = trigger.payload["team"], trigger.payload["text"]
+    if team not in TEAMS:
+        raise ta.FailRun(f"there is no team {team!r}", retry=False)
+    run = ta.current_run()
+    return await run.step("write", write_note, f"outbox/{team}", text, undo=remove_note)
+
+
+async def on_call(ctx):
+    """Gets one batch: the alerts of one service. A cancel takes back the notes that it wrote."""
+    run = ta.current_run()
+    digest = await run.step("summarize", partial(summarize, ctx.triggers))
     if not any(alert_in(trigger).get("severity") == "critical" for trigger in ctx.triggers):
         return f"digest for {digest}"
+    await run.step("open an incident", write_note, "incidents", digest, undo=remove_note)
+    await run.map("tell the teams", [{"team": team, "text": digest} for team in TEAMS], to=notices)
     try:
-        answer = await ta.current_run().ask(f"Page the on-call about {digest}?")
+        answer = await run.ask(f"Page the on-call about {digest}?")
     except ta.AmbientError as refusal:
         return f"no page for {digest}, as {refusal.message}"
     if answer is not None and str(answer).strip().lower() not in ("yes", "y", "true"):
@@ -51,6 +82,7 @@ async def on_call(ctx):
     return f"PAGE for {digest}"
 
 
+notices = ta.AmbientAgent.from_handler(notify, store="ambient.db", name="notices")
 alerts = ta.AmbientAgent.from_agent(
     ta.FunctionAgent("on_call", on_call),
     [
@@ -74,4 +106,4 @@ async def app():
         await alerts.submit({"service": "search", "text": "slow queries"}, id=f"sample-{n}")
     outage = {"service": "payments", "severity": "critical", "text": "cards declined"}
     await alerts.submit(outage, id="sample-outage")
-    yield alerts
+    yield [alerts, notices]

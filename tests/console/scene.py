@@ -70,6 +70,8 @@ class Scene:
             raise ValueError(job["fail"])
         if "ask" in job:
             return await ta.current_run().ask(job["ask"])
+        if "signals" in job:
+            return [(await ta.current_run().wait_for(job["signals"])).payload for _ in range(2)]
         return job.get("give")
 
     async def hold(self, local_variable):

@@ -155,6 +155,17 @@ def cancel(scene, page, tag):
     return Action("Cancel run", "The run ", lambda: ended(scene, run_id, "cancelled"))
 
 
+def signal(scene, page, tag):
+    def was_done_once():
+        scene.call(scene.jobs.signal, tag, "the last", id=tag, tenant="acme")
+        return ended(scene, run_id, "completed").result == [17, "the last"]
+
+    run_id = scene.call(scene.job, "suspended", signals=tag, tenant="acme")
+    page.goto(f"{scene.url}/runs/{run_id}")
+    page.get_by_label("Payload").fill("17")
+    return Action("Send signal", f"The signal {tag} was sent", was_done_once)
+
+
 def pause(scene, page, tag):
     def was_done_once():
         return any(s.paused for s in scene.call(scene.jobs.schedules.list) if s.name == tag)
@@ -164,7 +175,8 @@ def pause(scene, page, tag):
     return Action(f"Pause {tag}", f"{tag} is paused", was_done_once)
 
 
-ACTIONS = {each.__name__: each for each in (submit, approve, reject, answer, cancel, pause)} | {
+SIMPLE = (submit, approve, reject, answer, cancel, signal, pause)
+ACTIONS = {each.__name__: each for each in SIMPLE} | {
     f"{do.lower()}{'-in-bulk' * in_bulk}": partial(dead_letter, do=do, in_bulk=in_bulk)
     for do in ("Retry", "Discard")
     for in_bulk in (False, True)

@@ -11,6 +11,13 @@ from trio_ambient import open_store
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/alerts.py"
 
 
+async def first_approval(store):
+    with trio.fail_after(30):
+        while not (waiting := await store.approvals()):  # noqa: ASYNC110
+            await trio.sleep(0.05)
+    return waiting[0]
+
+
 async def test_a_storm_a_file_and_a_question_across_a_restart(tmp_path):
     async with service(EXAMPLE, cwd=tmp_path, PORT="0") as first:
         port = (await first.line_with("listening")).rpartition(":")[2].removesuffix("/alerts")
@@ -26,10 +33,11 @@ async def test_a_storm_a_file_and_a_question_across_a_restart(tmp_path):
         assert await first.process.wait() == 0
     async with service(EXAMPLE, cwd=tmp_path, PORT=port) as second:
         async with open_store(tmp_path / "ambient.db") as store:
-            [approval] = await store.approvals()
-            await approval.approve()
+            await (await first_approval(store)).approve()
         await second.line_with("on_call: PAGE for payments: cards declined (1)")
     assert "digest for web" not in second.printed
+    notes = [*tmp_path.glob("incidents/*"), *tmp_path.glob("outbox/*/*")]
+    assert [note.read_text() for note in notes] == ["payments: cards declined (1)"] * 4
 
 
 async def test_its_console_has_something_on_every_screen(tmp_path):
@@ -38,8 +46,9 @@ async def test_its_console_has_something_on_every_screen(tmp_path):
 
     async with service(EXAMPLE, "--console", "--console-port", 0, cwd=tmp_path, PORT="0") as run:
         url = (await run.line_with("the console is at")).split()[-1]
-        await run.line_with("suspended")
         await run.line_with("digest for search")
+        async with open_store(tmp_path / "ambient.db") as store:
+            approval = await first_approval(store)
         async with httpx.AsyncClient(base_url=url, trust_env=False) as client:
             for path, text in {
                 "/": "inbox/*",
@@ -50,8 +59,8 @@ async def test_its_console_has_something_on_every_screen(tmp_path):
                 "/tasks": "source inbox",
             }.items():
                 assert text in (await client.get(path)).text, path
-            async with open_store(tmp_path / "ambient.db") as store:
-                [approval] = await store.approvals()
+            page = (await client.get(f"/runs/{approval.run_id}")).text
+            assert all(text in page for text in ("Timeline", "open an incident", "3 completed"))
             refusal = {"decision": "reject", "reason": "a known fault"}
             await client.post(f"/approvals/{approval.id}", data=refusal)
             await run.line_with("no page for payments")
@@ -62,11 +71,9 @@ async def test_its_console_has_something_on_every_screen(tmp_path):
             alert = '{"service": "db", "severity": "critical", "text": "down"}'
             await client.post("/submit", data={"queue": "on_call", "payload": alert})
             async with open_store(tmp_path / "ambient.db") as store:
-                with trio.fail_after(30):
-                    while not (waiting := await store.approvals()):  # noqa: ASYNC110
-                        await trio.sleep(0.05)
+                waiting = await first_approval(store)
             no = {"decision": "approve", "answer": "no"}
-            await client.post(f"/approvals/{waiting[0].id}", data=no)
+            await client.post(f"/approvals/{waiting.id}", data=no)
             await run.line_with("no page for db: down (1), as the answer was 'no'")
             run.process.send_signal(signal.SIGINT)  # with a connection still open
             assert await run.process.wait() == 0

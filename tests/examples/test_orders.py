@@ -187,7 +187,9 @@ async def test_the_command_cancels_an_order_while_no_worker_is_up(tmp_path):
         async with ta.open_store(tmp_path / "ambient.db") as store:
             [order] = (await store.find_runs(queue="orders")).runs
             with trio.fail_after(30):
-                while str((await store.get_run(order.id)).waiting_for)[:20] != "waiting for a signal":  # noqa: ASYNC110
+                while (
+                    str((await store.get_run(order.id)).waiting_for)[:20] != "waiting for a signal"
+                ):
                     await trio.sleep(0.05)
     assert (await command("cancel", order.id, cwd=tmp_path))[0] == 0
     assert Counter(ledger_in(tmp_path).values()) == DONE
