@@ -35,6 +35,7 @@ from .run.outputs import RunOutput
 from .run.parts import run_under_way
 from .run.retry import Retry
 from .run.signals import send_signal
+from .sessions.users import DEFAULT_USER
 from .sources.cron import Schedules
 from .sources.cron.schedules import MemorySchedules, ScheduleTable
 from .sources.cron.ticker import Ticker
@@ -56,7 +57,7 @@ from .worker.turns import (
 )
 from .worker.worker import Settings, Worker, wait_until_all_are_idle
 
-_DEFAULT_CONFIG = RunnerTriggerConfig("system")
+_DEFAULT_CONFIG = RunnerTriggerConfig(DEFAULT_USER)
 
 
 class AmbientStatus(enum.StrEnum):
@@ -212,13 +213,14 @@ class AmbientAgent:
             key=key,
             session=config.session_policy.session_of,
             tenant=tenants.fn if tenants else None,
+            user_id=config.user_id if callable(config.user_id) else None,
             priority=priority,
             version=version,
             signal=signal,
             is_answer=config.answer_test(batch is not None) if may_answer else None,
         )
         self.schedules = Schedules(schedules)
-        self.inspector = Inspector(self._queue, budget, invoker, config.user_id)
+        self.inspector = Inspector(self._queue, budget, invoker, config)
         self._settings = Settings(
             owner=self,
             name=self.name,
@@ -282,7 +284,7 @@ class AmbientAgent:
         name: str | None = None,
         session: str | KeyFunction | None = None,
         prompt: Prompt = source_and_payload,
-        user_id: str = "system",
+        user_id: str | KeyFunction = DEFAULT_USER,
         **options: Unpack[Options],
     ) -> Self:
         """Gives ``agent`` a turn for each trigger. Its final output, or text, is the run's result.
@@ -290,6 +292,7 @@ class AmbientAgent:
         ``agent`` may also be an ``AgentInvoker``, such as ``AdkInvoker`` for another framework's.
         ``session`` is ``None`` for one session for each run, a text for one that all share, or a
         function of the trigger. ``prompt`` is the user's message, or a function that gives it.
+        ``user_id`` owns the session and its ``user:`` state: a text, or a function of the trigger.
         ``store`` is as in ``from_handler``, and also keeps the sessions.
         """
         checks.check_names(options, "from_agent")

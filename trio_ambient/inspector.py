@@ -1,5 +1,7 @@
 """``ambient.inspector``: one ambient agent's queue, alike in memory and in a store."""
 
+from collections.abc import Hashable
+
 from .agents import AgentInvoker, Runner
 from .errors import AmbientError
 from .events import Event
@@ -14,6 +16,7 @@ from .queue.records import (
     not_found,
 )
 from .usage import Budget
+from .worker.turns import RunnerTriggerConfig
 
 
 class Inspector:
@@ -26,13 +29,17 @@ class Inspector:
     """
 
     def __init__(
-        self, queue: Queue, budget: Budget | None, invoker: AgentInvoker | None, user_id: str
+        self,
+        queue: Queue,
+        budget: Budget | None,
+        invoker: AgentInvoker | None,
+        config: RunnerTriggerConfig,
     ) -> None:
         self.queue = queue.name
         self.durable = queue.durable
         self.budget = budget
         self._queue = queue
-        self._user_id = user_id
+        self._config = config
         # A runner whose sessions the queue cannot read.
         self._runner: Runner | None = None
         if isinstance(invoker, Runner) and (invoker._was_given_sessions or not queue.durable):
@@ -43,8 +50,8 @@ class Inspector:
         *,
         status: str | None = None,
         source: str | None = None,
-        key: str | None = None,
-        tenant: str | None = None,
+        key: Hashable = None,
+        tenant: Hashable = None,
         trigger_id: str | None = None,
         short_id: str | None = None,
         before: int | None = None,
@@ -74,7 +81,8 @@ class Inspector:
         """What the run's attempts stored in its session. A handler's runs have none."""
         if (events := await self._queue.events_of(run)) or (runner := self._runner) is None:
             return events
-        session = await runner.sessions.get(runner.app_name, self._user_id, run.session_id)
+        user_id = self._config.session_user(run.tenant, run.user_id)
+        session = await runner.sessions.get(runner.app_name, user_id, run.session_id)
         return [e for e in session.events if e.invocation_id == run.id] if session else []
 
     async def retry(self, number: int | str) -> int:

@@ -6,15 +6,18 @@ import sqlite3
 import sys
 from contextlib import closing
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 import pytest
 import trio
 
 from tests.harness import Script, first_letter, running, until_totals
+from tests.queues import serving
 from tests.runs.world import CountingClock, World
-from tests.stores.fixtures import version_2_app
+from tests.stores.fixtures import version_2_app, version_2_tenants_app
 from trio_ambient import AmbientAgent, FunctionAgent, Throttle, current_run, open_store
+from trio_ambient.testing import MockWallClock
 
 FIXTURES = Path(__file__).with_name("fixtures")
 WRITTEN_AT = "2026-12-26T20:24:50Z"
@@ -276,3 +279,30 @@ async def test_a_migrated_store_has_the_tables_columns_and_indexes_of_a_new_one(
     assert any("ambient_runs_ready" in line for line in new)
     for fixture in sorted(FIXTURES.glob("*.db")):
         assert await shape_once_opened(restore(fixture.stem)) == new, fixture.stem
+
+
+async def test_conversations_of_version_2_go_on_and_each_tenant_has_only_its_own(restore):
+    clock = MockWallClock(version_2_tenants_app.WRITTEN_AT)
+    async with open_store(restore("version-2-tenants"), clock=clock) as store:
+        async with serving(ambient := version_2_tenants_app.desk(store)):
+            say = partial(version_2_tenants_app.say, ambient)
+            for chat in ("own", "both", "nobody's"):
+                assert await say(f"new to {chat}", chat, "hi") == {"heard": ["hi"], "state": {}}
+            assert await say("acme", "own", "again") == {
+                "heard": ["acme alone", "again"],
+                "state": {"last": "acme alone", "user:last": "acme first"},
+            }
+            assert await say("bolt", "both", "again") == {
+                "heard": ["bolt second", "again"],
+                "state": {"last": "bolt second", "user:last": "bolt second"},
+            }
+            assert (await say("acme", "both", "again"))["heard"] == ["acme first", "again"]
+            assert (await say(None, "nobody's", "again"))["heard"] == ["no tenant", "again"]
+            assert (await say("cask", "old", "again"))["heard"] == ["its run has expired", "again"]
+            assert await say("late", "old", "hi") == {"heard": ["hi"], "state": {}}
+
+            [question] = await ambient.approvals()
+            await question.approve(answer="yes")
+            resumed = await ambient.handle(question.run_id).result()
+            assert (resumed["heard"], resumed["answer"]) == (["ask"], "yes")
+            assert len(await store.find_sessions(f"trigger:{question.run_id}")) == 1

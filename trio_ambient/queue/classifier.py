@@ -39,6 +39,7 @@ class Classifier:
     key: OfTrigger | None = attrs.field(default=None, validator=_plain_function)
     session: OfTrigger | None = attrs.field(default=None, validator=_plain_function)
     tenant: OfTrigger | None = attrs.field(default=None, validator=_plain_function)
+    user_id: OfTrigger | None = attrs.field(default=None, validator=_plain_function)
     priority: OfTrigger | None = attrs.field(default=None, validator=_plain_function)
     version: OfTrigger | None = attrs.field(default=None, validator=_plain_function)
     signal: OfTrigger | None = attrs.field(default=None, validator=_plain_function)
@@ -47,7 +48,9 @@ class Classifier:
     @property
     def is_needed(self) -> bool:
         functions = (self.accept, self.key, self.session, self.tenant, self.priority, self.signal)
-        return self.flow.compares_triggers or any(fn is not None for fn in functions)
+        return self.flow.compares_triggers or any(
+            fn is not None for fn in (*functions, self.user_id)
+        )
 
     def classify(self, run: RunState) -> bool:
         """Label the run, or return false if it is filtered out or is a ``signal``.
@@ -86,12 +89,13 @@ class Classifier:
         if key is None and needs_key and run.parent is None:
             # With the tenant, so that one tenant's trigger never joins or displaces another's.
             key = trigger.source if tenant is None else f"{trigger.source} for {tenant}"
+        user = None if self.user_id is None else _name(self.user_id(trigger))
         head_start = run.head_start
         if head_start is None and self.priority is not None:
             head_start = checked_priority(self.priority(trigger))
         version = None if self.version is None else _comparable(self.version(trigger))
         run.is_answer = self.is_answer is not None and self.is_answer(trigger)
-        run.key, run.session, run.tenant = key, session, tenant
+        run.key, run.session, run.tenant, run.user = key, session, tenant, user
         run.head_start, run.version = head_start, version
         run.unclassified, run.note = False, None
         return True
@@ -107,7 +111,7 @@ def checked_priority(seconds: object) -> float | None:
 
 
 def _name(key: Hashable) -> str | None:
-    return None if key is None else str(plain_result(key, "key, session or tenant"))
+    return None if key is None else str(plain_result(key, "key, session, tenant or user_id"))
 
 
 def _comparable(version: object) -> str | None:

@@ -177,7 +177,7 @@ def has_begun(run: RunState) -> bool:
 
 def _fits(run: RunState, batch: RunState, limits: Batch) -> bool:
     """A batch runs in one session, and counts for one tenant."""
-    same_owner = run.session == batch.session and run.tenant == batch.tenant
+    same_owner = (run.session, run.tenant, run.user) == (batch.session, batch.tenant, batch.user)
     has_room = batch.size < limits.max_size and batch.bytes + run.bytes <= limits.max_bytes
     return same_owner and has_room
 

@@ -117,6 +117,7 @@ class RunRecord:
         id: The run's, for life. It is also its events' ``invocation_id``.
         triggers: One, or all of a batch.
         tenant: Whose limits it counts against.
+        user_id: What the ``user_id`` function gave for it, if there is one.
         result: The JSON value that it completed with.
         note: Why it was cancelled or skipped, or why its result was not kept.
         usage: What its model requests have spent.
@@ -152,6 +153,7 @@ class RunRecord:
     stop_reason: str | None = None
     parent_id: str | None = None
     not_undone: tuple[str, ...] = ()
+    user_id: str | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -315,6 +317,7 @@ def as_record(run: RunState, queue: str, wait: Wait | None, epoch: float = 0.0) 
         triggers=run.triggers,
         key=run.key,
         tenant=run.tenant,
+        user_id=run.user,
         session_id=session_id_of(run),
         attempts=run.attempts,
         accepted_at=date(run.accepted_at),

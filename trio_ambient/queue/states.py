@@ -110,6 +110,7 @@ class RunState:
     key: str | None = None
     session: str | None = None  # only one that other runs may use too
     tenant: str | None = None
+    user: str | None = None  # only if `user_id` is a function
     head_start: float | None = None
     version: str | None = None  # as JSON
     is_answer: bool = False  # it answers a long-running call, so flow control never drops it
@@ -176,7 +177,7 @@ class RunState:
 
     def take_labels(self, other: "RunState") -> None:
         self.key, self.session, self.tenant = other.key, other.session, other.tenant
-        self.head_start, self.version = other.head_start, other.version
+        self.head_start, self.version, self.user = other.head_start, other.version, other.user
         self.is_answer, self.unclassified, self.note = (
             other.is_answer,
             other.unclassified,

@@ -15,6 +15,7 @@ from ..events import Event, wire
 from ..queue.records import PER_TRIGGER_PREFIX
 from ..sessions.session import Owner, Session, owner_of, session_exists, session_not_found
 from .drivers.driver import Row, Transaction, overwrite
+from .schema.tenants_sessions import claim_for_tenants
 from .text import name, to_json
 
 # The values of the column `per_trigger`. A session with 0 stays until it is deleted.
@@ -98,6 +99,7 @@ class LoadedSession:
 def create_all(tx: Transaction, targets: Sequence[Target]) -> list[LoadedSession | AmbientError]:
     """An ``Append`` among them is also its session's first event, which must change no state."""
     read_lost = _without_lease(tx, targets)
+    claim_for_tenants(tx, (each.address for each in targets))
     states = _states(tx, {each.address[:2] for each in targets})
     lost, now = read_lost(), tx.now
     rows = {

@@ -19,6 +19,7 @@ from ..queue.records import QueueStatistics, RunPage, RunRecord, Search, check_l
 from ..run.approval import Approval, as_approval
 from ..run.handle import RunHandle
 from ..sessions import Session, SessionService
+from ..sessions.users import tenant_and_user
 from . import session_rows, text
 from .cursor import StoreCursor, StoreWatermark
 from .database import Database
@@ -139,9 +140,13 @@ class Store:
     async def find_sessions(
         self, session_id: str, *, app_name: str | None = None, user_id: str | None = None
     ) -> list[Session]:
-        """The sessions with this id, of any app and user unless those are given."""
+        """The sessions with this id, of any tenant, and any app and user unless those are given."""
         found = await self._database.read(lambda tx: session_rows.addresses_with_id(tx, session_id))
-        wanted = [at for at in found if app_name in (at[0], None) and user_id in (at[1], None)]
+        wanted = [
+            at
+            for at in found
+            if app_name in (at[0], None) and user_id in (at[1], tenant_and_user(at[1])[1], None)
+        ]
         return [session for address in wanted if (session := await self.sessions.get(*address))]
 
     async def retry(self, number: int | str) -> int:

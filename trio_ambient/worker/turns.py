@@ -19,10 +19,13 @@ from ..queue.records import session_id_of
 from ..queue.states import FINAL, RUNNING, UNLOADED, RunState
 from ..run.retry import Retry
 from ..run.run import Run
+from ..sessions.users import DEFAULT_USER, session_user
 from .attempts import Work
 
 KeyFunction = Callable[[TriggerEvent], Hashable]
 Prompt = str | Callable[[Any], str | Content]
+
+_Session = tuple[str, str]  # its user and its id
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 
@@ -68,13 +71,13 @@ class RunnerTriggerConfig:
     """How a trigger becomes an agent's turn.
 
     Args:
-        user_id: The user who owns the sessions.
+        user_id: The user who owns the sessions, or a function of the trigger that gives one.
         session_policy: Which session each trigger's turn runs in.
         prompt: The user's message: a text, or a function of the trigger (with a ``Batch``, of the
             tuple of them).
     """
 
-    user_id: str
+    user_id: str | KeyFunction
     session_policy: TriggerSessionPolicy = attrs.field(
         default=TriggerSessionPolicy.per_trigger(), kw_only=True
     )
@@ -82,6 +85,14 @@ class RunnerTriggerConfig:
 
     def __attrs_post_init__(self) -> None:
         check_not_async(self.prompt, "prompt")
+        if not (isinstance(self.user_id, str) or callable(self.user_id)):
+            raise TypeError(f"user_id must be a text or a function, not {self.user_id!r}")
+
+    def session_user(self, tenant: str | None, user: str | None) -> str:
+        """Who owns the session of a run that has these labels."""
+        if isinstance(self.user_id, str):
+            return session_user(tenant, self.user_id)
+        return session_user(tenant, DEFAULT_USER if user is None else user)
 
     def content_for(self, trigger: TriggerEvent | tuple[TriggerEvent, ...]) -> Content:
         prompt = self.prompt if isinstance(self.prompt, str) else self.prompt(trigger)
@@ -91,10 +102,10 @@ class RunnerTriggerConfig:
 
     def has_unused_parts(self) -> bool:
         """Whether anything but the session's function was set, which is all that a handler uses."""
-        default = RunnerTriggerConfig("system")
+        default = RunnerTriggerConfig(DEFAULT_USER)
         if self.session_policy.session_of is None:
             return self != default
-        return self.prompt is not default.prompt
+        return self.prompt is not default.prompt or callable(self.user_id)
 
     def answer_test(self, batched: bool) -> Callable[[TriggerEvent], bool] | None:
         """Tells whether a trigger answers a long-running call. Only a custom prompt makes one."""
@@ -127,17 +138,21 @@ class Invocations:
         self._batched = batched
         self._discard = getattr(invoker, "discard_session", None)
         self._attempts = retry.attempts if retry else 1
-        self._idle_sessions: OrderedDict[str, None] = OrderedDict()
+        self._idle_sessions: OrderedDict[_Session, None] = OrderedDict()
         self._busy_sessions = 0
         # Kept for another attempt, which may never come: the run can be merged or move away.
-        self._spared_sessions: OrderedDict[str, RunState] = OrderedDict()
+        self._spared_sessions: OrderedDict[_Session, RunState] = OrderedDict()
         self._max_spared = config.session_policy.keep + max_pending
 
     async def __call__(self, run: Run) -> object:
         state = run._attempt.run
         if self._batched:
             current_batch.set(state.triggers)
-        session = session_id_of(state)
+        user = state.user
+        if user is None and callable(user_of := self._config.user_id):
+            # The run may have been queued before the program had this function.
+            user = None if (found := user_of(run.trigger)) is None else str(found)
+        session = (self._config.session_user(state.tenant, user), session_id_of(state))
         if state.session is not None:
             return await self._invoke(run, session)
         may_return = state.attempts_that_count < self._attempts
@@ -159,10 +174,9 @@ class Invocations:
             else:
                 self._idle_sessions[session] = None
 
-    async def _invoke(self, run: Run, session: str) -> object:
+    async def _invoke(self, run: Run, session: _Session) -> object:
         await self._invoker.invoke(
-            self._config.user_id,
-            session,
+            *session,
             self._config.content_for(run.triggers if self._batched else run.trigger),
             emit=run.emit,
             trigger=run.trigger,
@@ -170,7 +184,7 @@ class Invocations:
         )
         return run._final_answer()
 
-    def _spare(self, session: str, run: RunState) -> None:
+    def _spare(self, session: _Session, run: RunState) -> None:
         spared = self._spared_sessions
         for _ in range(2):  # two for each one added, so that an oversized dict shrinks
             if len(spared) >= self._max_spared:
@@ -189,7 +203,7 @@ class Invocations:
             session, _ = idle.popitem(last=False)
             try:
                 if self._discard is not None:
-                    await self._discard(self._config.user_id, session)
+                    await self._discard(*session)
             except BaseException:
                 idle[session] = None  # a later run tries again
                 raise

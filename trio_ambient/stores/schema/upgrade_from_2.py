@@ -9,6 +9,7 @@ from collections import Counter
 from typing import Any
 
 from ..drivers.driver import Transaction
+from .tenants_sessions import divide_among_tenants
 
 # Release 0.2 left these in a store that it had migrated, to make processes of 0.1 fail.
 _DROP_ON_POSTGRES = """
@@ -46,6 +47,7 @@ FROM ambient_run_triggers WHERE id > ? AND id < ? AND source = 'submit'
 def upgrade(tx: Transaction) -> None:
     tx.script(_DROP_ON_POSTGRES if tx.is_postgres else _DROP_ON_SQLITE)
     tx.script(_VERSION_3_CHANGES)
+    divide_among_tenants(tx)
     after = 0
     while page := tx.all(_BEGUN_OR_DETAILED, after):
         after, changed = page[-1][0], []
