@@ -83,9 +83,7 @@ def test_a_user_id_is_a_text_or_a_plain_function():
 
 
 PIECES = ["tenant", "=", ";", "%3B", "a", "\ud83d"]
-NAMES = st.lists(st.sampled_from(PIECES), max_size=5).map(
-    "".join
-)
+NAMES = st.lists(st.sampled_from(PIECES), max_size=5).map("".join)
 
 
 @settings(derandomize=True)

@@ -188,7 +188,7 @@ async def test_a_busy_store_of_version_2_finishes_and_repeats_nothing(restore, m
         } == {
             "deploy": ("suspended", "approval"),
             "desk": ("suspended", "approval"),
-            "team": ("running", None),
+            "team": ("running", "worker"),
             "thrifty": ("pending", "budget"),
             "alerts": ("pending", "batch"),
         }
