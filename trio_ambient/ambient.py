@@ -46,6 +46,7 @@ from .usage import Budget
 from .values import return_type
 from .worker.attempts import RunWrapper, Work
 from .worker.dead_letters import OnDead
+from .worker.metering import spending_from
 from .worker.turns import (
     Invocations,
     KeyFunction,
@@ -480,8 +481,10 @@ class AmbientAgent:
     @asynccontextmanager
     async def _store_in_use(self) -> AsyncIterator[None]:
         """Keep the store open, if there is one, and offer it to the sources and the runner."""
+        flow = self._settings.classifier.flow
         if not isinstance(queue := self._queue, StoreQueue):
-            yield
+            with spending_from(flow, self.name, queue):
+                yield
             return
         async with queue._opened() as store:
             for source in self.sources:
@@ -489,7 +492,10 @@ class AmbientAgent:
             if isinstance(self._invoker, Runner):
                 self._invoker._offer_sessions(store.sessions)
             is_worker = not self._settings.intake_only
-            with working_on(store, queue.name, self._code) if is_worker else nullcontext():
+            with (
+                working_on(store, queue.name, self._code) if is_worker else nullcontext(),
+                spending_from(flow, self.name, (repr(store), queue.name)),
+            ):
                 yield
 
     def _intake(self) -> Intake | None:

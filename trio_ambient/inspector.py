@@ -106,4 +106,4 @@ class Inspector:
 
     async def spending(self) -> Spending:
         """What counts against ``budget`` now."""
-        return await self._queue.spending()
+        return await self._queue.spending(None if self.budget is None else self.budget.name)

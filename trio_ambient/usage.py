@@ -3,11 +3,13 @@
 import importlib.util
 import math
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 
 import attrs
-from attrs.validators import gt, optional
+from attrs.validators import gt, instance_of, optional
 
 from .errors import missing_extra
+from .values import seconds
 
 
 @attrs.frozen
@@ -33,25 +35,36 @@ class Usage:
         )
 
 
+def _in_seconds(per: float | timedelta) -> float:
+    return seconds(per, "per")
+
+
 @attrs.frozen
 class Budget:
-    """At most ``tokens``, or ``usd`` dollars, in any ``per`` seconds. A run that meets it waits.
+    """At most ``tokens``, ``usd`` dollars or ``requests`` in any ``per`` seconds.
+
+    A run that meets it waits. Budgets with the same ``name`` are one, across the ambient agents of
+    a process and the queues of a store. With ``requests``, that is a provider's rate limit.
 
     ``prices`` gives a model's name its dollars for a million input and a million output tokens.
     Other models' prices come from the ``prices`` extra. At an address that it does not know, the
     model's name decides, so give one that you host yourself a price, such as ``(0, 0)``.
     """
 
-    per: float = attrs.field(validator=gt(0))
+    per: float = attrs.field(converter=_in_seconds, validator=gt(0))
     tokens: int | None = attrs.field(default=None, validator=optional(gt(0)), kw_only=True)
     usd: float | None = attrs.field(default=None, validator=optional(gt(0)), kw_only=True)
+    requests: int | None = attrs.field(
+        default=None, validator=optional([instance_of(int), gt(0)]), kw_only=True
+    )
     prices: Mapping[str, tuple[float, float]] | None = attrs.field(
         default=None, kw_only=True, hash=False
     )
+    name: str | None = attrs.field(default=None, validator=optional(instance_of(str)), kw_only=True)
 
     def __attrs_post_init__(self) -> None:
-        if self.tokens is None and self.usd is None:
-            raise ValueError("a Budget needs a limit: tokens=, usd=, or both")
+        if self.tokens is None and self.usd is None and self.requests is None:
+            raise ValueError("a Budget needs a limit: tokens=, usd= or requests=")
         for model, rates in (self.prices or {}).items():
             if not _are_rates(rates):
                 raise ValueError(

@@ -16,7 +16,7 @@ import trio
 import trio_ambient as ta
 from docs.examples import orders as example
 from tests.cli.command import command, service
-from tests.queues import eventually, serving
+from tests.queues import eventually, record_when, serving
 from trio_ambient.client import Client
 from trio_ambient.testing import MockWallClock
 
@@ -186,11 +186,10 @@ async def test_the_command_cancels_an_order_while_no_worker_is_up(tmp_path):
         assert (await command("submit", "orders", json.dumps(ORDER), cwd=tmp_path))[0] == 0
         async with ta.open_store(tmp_path / "ambient.db") as store:
             [order] = (await store.find_runs(queue="orders")).runs
-            with trio.fail_after(30):
-                while (
-                    str((await store.get_run(order.id)).waiting_for)[:20] != "waiting for a signal"
-                ):
-                    await trio.sleep(0.05)
+            await record_when(
+                store.queue("orders").handle(order.id),
+                lambda run: run.waiting_for and run.waiting_for.reason == "signal",
+            )
     assert (await command("cancel", order.id, cwd=tmp_path))[0] == 0
     assert Counter(ledger_in(tmp_path).values()) == DONE
     async with service(example.__file__, cwd=tmp_path) as worker:

@@ -94,8 +94,11 @@ class Meter(Protocol):
     def budgets(self) -> Sequence[Budget]:
         """Those that the run spends from: its ambient agent's and its tenant's."""
 
-    async def check(self) -> None:
-        """Raise ``Defer`` if a budget is spent."""
+    async def check(self, *, can_resume: bool = True) -> None:
+        """Wait until the budgets allow a request, and count it. It may raise ``Defer``.
+
+        A turn that cannot resume is never stopped, and is held back only by ``requests``.
+        """
 
     def record(self, usage: Usage) -> None:
         """Count one request. Not async, so that a cancelled request is counted too."""
@@ -139,7 +142,7 @@ class Charge:
             raise advise_retry(error, permanent=True)
 
     async def check_budgets(self) -> None:
-        """Call it before each request, retries included. Raises ``Defer`` if a budget is spent."""
+        """Call it before each request, retries included. It waits while a budget is spent."""
         if self._meter is not None:
             await self._meter.check()
 

@@ -20,6 +20,7 @@ from ..events import Event, TriggerEvent
 from ..usage import Usage
 from .admission import Refusal
 from .approvals import ApprovalState, Decision, FoundApproval
+from .budgets import Account
 from .classifier import Classifier
 from .journal import Changes, News, Question
 from .records import QueueStatistics, RunPage, RunRecord, Search, Spending, Step, Throughput
@@ -185,8 +186,8 @@ class Queue(Inlet, ABC):
         """
 
     @abstractmethod
-    async def spending(self) -> Spending:
-        """What counts against the workers' ``Budget`` now."""
+    async def spending(self, name: str | None = None) -> Spending:
+        """What counts against the ``Budget`` of that name now, or else against the queue's own."""
 
     @abstractmethod
     async def find_approvals(self, limit: int, run_id: str | None) -> list[FoundApproval]:
@@ -294,8 +295,8 @@ class Consumer(Inlet, ABC):
         """Charge a model request to the run and to its budgets."""
 
     @abstractmethod
-    async def wait_for_budget(self, attempt: Attempt) -> float:
-        """Seconds until the run's budgets have something left: 0 if they have now."""
+    async def admit_request(self, accounts: Sequence[Account]) -> float:
+        """Count a model request and give 0, or give the seconds until the budgets allow one."""
 
     @abstractmethod
     async def request_approval(self, attempt: Attempt, asked: ApprovalState) -> FoundApproval:

@@ -387,15 +387,17 @@ class Throughput:
 
 @attrs.frozen
 class Spending:
-    """What counts against a queue's ``Budget`` now. A measure that it does not limit stays 0.
+    """What counts against a queue's ``Budget`` now. With no ``name``, only what it limits.
 
     Attributes:
         tokens: Input and output together.
         usd: Their price in US dollars.
+        requests: Those that were let through to a model.
     """
 
     tokens: int = 0
     usd: float = 0.0
+    requests: int = 0
 
 
 def _as_text(label: object) -> str | None:

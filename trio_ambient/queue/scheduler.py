@@ -5,10 +5,11 @@ import math
 import attrs
 
 from ..errors import AmbientError
-from ..usage import Budget, Usage
+from ..usage import Usage
 from . import approvals
 from .admission import Admitter, PendingLimits
 from .approvals import ApprovalState, Decision
+from .budgets import summary_of
 from .flow import Flow, is_gathering
 from .journal import OWN_CALLS, Changes, News, Question, after_dead_letter
 from .messages import Cancel, Ended, Message, Probe, Start, Undo
@@ -32,6 +33,7 @@ from .states import (
     RUNNING,
     SIGNALLED,
     SKIPPED,
+    SLEEPING,
     STATUS_OF,
     SUSPECT_AFTER,
     SUSPENDED,
@@ -42,14 +44,13 @@ from .states import (
     after_attempt,
     has_lost_worker,
 )
-from .table import RunTable, scope_of
+from .table import RunTable
 from .transitions import Transitions
 from .trees import Trees, note_not_undone
 
 # So that a great many timers that are due at once hold up neither Trio nor a database's lock.
 _TIMERS_AT_ONCE = 500
 _ALREADY_ACCEPTED = SignalLimits(2**62, 2**62)
-NANO = 10**9  # windows count whole numbers, so money is in billionths of a dollar
 
 
 class Scheduler:
@@ -168,12 +169,14 @@ class Scheduler:
                 self._table.forget_triggers(run)
             self._trees.close(run, state, now, run.stop or ending.note)
             return
-        run.reason = reason
+        run.reason, run.awaits_budget = reason, ending.awaits_budget
         if state in (READY, RESUMED):  # an interrupted run keeps its rank, and so its place
             self._transitions.move(run, state, now)
         elif ending.wait and ending.wait > 0:
             run.not_before = now + ending.wait
             self._transitions.move(run, state, now)
+            if run.awaits_budget:
+                self._totals.budget_waits[summary_of(self._flow)] = self._totals.tickets
         elif state == SUSPENDED:
             self._transitions.move(run, RESUMED, now)
         else:
@@ -343,27 +346,17 @@ class Scheduler:
         if run.state == DEAD and run.not_before is not None:
             self._transitions.set_report_time(run, None if seconds is None else now + seconds)
 
-    def spend(self, run: RunState, usage: Usage, now: float) -> None:
+    def add_usage(self, run: RunState, usage: Usage) -> None:
         run.input_tokens += usage.input_tokens
         run.output_tokens += usage.output_tokens
         if usage.usd is not None:
             run.usd = (run.usd or 0.0) + usage.usd
-        spent = {
-            "tokens": usage.input_tokens + usage.output_tokens,
-            "usd": round((usage.usd or 0) * NANO),
-        }
-        for tenant, budget in budgets_of(self._flow, run.tenant):
-            for measure in _limits_of(budget):
-                self._table.window(scope_of(measure, tenant)).add(spent[measure], now, budget.per)
 
-    def wait_for_budget(self, tenant_name: str | None, now: float) -> float:
-        """Seconds until every budget of this tenant's runs has something left: 0 if it has now."""
-        free_at = now
-        for tenant, budget in budgets_of(self._flow, tenant_name):
-            for measure, limit in _limits_of(budget).items():
-                window = self._table.window(scope_of(measure, tenant))
-                free_at = max(free_at, window.free_at(limit, budget.per))
-        return free_at - now
+    def stop_waiting_for_budget(self, run: RunState, now: float) -> None:
+        """Have a run that waits for its budgets ask them again."""
+        if run.awaits_budget and run.state in (SLEEPING, SUSPENDED) and run.ending is None:
+            run.not_before = None
+            self._wake(run, now)
 
     def waiting_for(self, run: RunState, now: float) -> Wait | None:
         """Why a run is not running. It needs no flow control, so any process can tell."""
@@ -433,19 +426,6 @@ class Scheduler:
 def is_suspect(run: RunState) -> bool:
     """Whether the run may be what kills its workers. One that has since stopped cleanly is not."""
     return run.attempts_lost_to_crashes >= SUSPECT_AFTER and run.reason == "retry"
-
-
-def budgets_of(flow: Flow, tenant: str | None) -> list[tuple[str | None, Budget]]:
-    """The budgets that a run spends from, each with its tenant, or ``None`` for the queue's."""
-    budgets: list[tuple[str | None, Budget]] = [(None, flow.budget)] if flow.budget else []
-    if tenant is not None and flow.tenants and flow.tenants.budget:
-        budgets.append((tenant, flow.tenants.budget))
-    return budgets
-
-
-def _limits_of(budget: Budget) -> dict[str, int]:
-    limits = {"tokens": budget.tokens, "usd": budget.usd and budget.usd * NANO}
-    return {measure: max(1, round(limit)) for measure, limit in limits.items() if limit}
 
 
 def _or_never(time: float | None) -> float:

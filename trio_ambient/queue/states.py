@@ -141,6 +141,7 @@ class RunState:
     woken_at_revision: int = 0  # the latest that its code may have been waiting for
     signals_since: float | None = None  # in place of `accepted_at`
     awaits_signals: bool = False
+    awaits_budget: bool = False
     submitted_by: Sequence[str] = ()  # the run that submitted it, and that run's ancestors
 
     # See `trees.py`.
@@ -230,6 +231,7 @@ class Ending:
     traceback: str = ""
     lost_to_crash: bool = False
     revision: int = 0  # of a suspended run, as its attempt last saw it
+    awaits_budget: bool = False  # perhaps beside what `reason` says
     not_undone: Sequence[str] = ()  # from the attempt that undid its steps
 
 

@@ -7,6 +7,7 @@ are asked for, and afterwards writes back those that changed. No method decides 
 import bisect
 import heapq
 import math
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -56,6 +57,8 @@ class Totals:
     signals: int = 0
     signal_bytes: int = 0
     last_signal: float = -math.inf  # when the latest was sent
+    # By a summary of the budgets that runs may be waiting for: the ticket of the last to begin.
+    budget_waits: dict[str, int] = attrs.Factory(dict)
 
     def next_ticket(self) -> int:
         self.tickets += 1
@@ -143,8 +146,38 @@ class Window:
         return self.entries[index] if index < len(self.entries) else None
 
 
+class Windows:
+    """Windows in memory, by scope. Each use drops the expired entries of two, so all stay small."""
+
+    def __init__(self) -> None:
+        self._by_scope: OrderedDict[str, Window] = OrderedDict()
+
+    def get(self, scope: str, now: float | None = None) -> Window:
+        if now is not None:
+            self.trim(now)
+        if scope not in self._by_scope:
+            self._by_scope[scope] = Window()
+        return self._by_scope[scope]
+
+    def used(self, scope: str, now: float) -> int:
+        window = self.get(scope, now)
+        expired = _count_expired(window, now)
+        return window.used_from(window.entries[expired]) if expired < len(window.entries) else 0
+
+    def trim(self, now: float) -> None:
+        for _ in range(min(2, len(self._by_scope))):
+            scope, window = self._by_scope.popitem(last=False)
+            del window.entries[: _count_expired(window, now)]
+            if window.entries:
+                self._by_scope[scope] = window
+
+
+def _count_expired(window: Window, now: float) -> int:
+    return bisect.bisect(window.entries, now, key=lambda entry: entry.expires_at)
+
+
 def scope_of(measure: str, tenant: str | None) -> str:
-    """Names a window: ``starts``, ``tokens`` or ``usd``, of the whole queue or of one tenant."""
+    """Names a window: ``starts`` or a budget's measure, of the whole queue or of one tenant."""
     return measure if tenant is None else f"{measure}:{tenant}"
 
 

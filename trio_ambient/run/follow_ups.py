@@ -105,12 +105,12 @@ async def wait_for_room() -> AsyncIterator[None]:
         yield
         return
     with caller._attempt.consumer.waiting_for_room():
-        async with _without_slot(caller):
+        async with without_slot(caller):
             yield
 
 
 @asynccontextmanager
-async def _without_slot(run: "Run") -> AsyncIterator[None]:
+async def without_slot(run: "Run") -> AsyncIterator[None]:
     part, activity = current_part(), run._activity
     assert part is not None
     activity.pins += 1
@@ -151,7 +151,7 @@ async def wait_for_end(run: "Run", handle: RunHandle) -> RunRecord:
     for waiter in waiters:
         graph.setdefault(waiter, Counter()).update(awaited)
     try:
-        async with _without_slot(run), open_plain_nursery() as nursery:
+        async with without_slot(run), open_plain_nursery() as nursery:
             nursery.start_soon(_let_drain_end, run, handle)
             record = await handle._final_record()
             nursery.cancel_scope.cancel()

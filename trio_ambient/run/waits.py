@@ -229,7 +229,13 @@ class Waits:
         # A run that waits only for its budget is pending, as one that has yet to start would be.
         outcome = Outcome.DEFERRED if reasons == {"budget"} else Outcome.SUSPENDED
         revision = self._run._journal.revision
-        self.unloading = Ending(outcome, wait=seconds_left, reason=reason, revision=revision)
+        self.unloading = Ending(
+            outcome,
+            wait=seconds_left,
+            reason=reason,
+            revision=revision,
+            awaits_budget="budget" in reasons,
+        )
         self._attempt.stop(UNLOADED)
 
 

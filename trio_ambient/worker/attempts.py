@@ -177,9 +177,11 @@ class Attempts:
             return Ending(Outcome.CANCELLED, note=BY_WRAPPER if why == BY_WRAPPER else None)
         stop = steering_error([error])
         if isinstance(stop, Defer):
-            reason = "budget" if isinstance(stop, BudgetSpent) else "delay"
+            reason = "budget" if (is_spent := isinstance(stop, BudgetSpent)) else "delay"
             logger.info("%s was deferred for %.1f s (%s)", name, stop.seconds, reason)
-            return Ending(Outcome.DEFERRED, wait=stop.seconds, reason=reason)
+            return Ending(
+                Outcome.DEFERRED, wait=stop.seconds, reason=reason, awaits_budget=is_spent
+            )
         return self._failure(attempt, error)
 
     def _failure(self, attempt: Attempt, error: BaseException) -> Ending:

@@ -1,18 +1,26 @@
-"""Connects the model loop's meter to the run that it is part of."""
+"""Connects the model loop's meter to the run that it is part of, and to that run's budgets."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import product
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import trio
 
 from ..errors import Defer
+from ..queue.budgets import accounts_of, budgets_in
 from ..queue.flow import Flow
-from ..queue.scheduler import budgets_of
+from ..queue.journal import STARTED
+from ..run.follow_ups import without_slot
 from ..run.parts import current_part
-from ..run.run import current_run
-from ..run.waits import Wait
+from ..run.run import Run, current_run
+from ..run.waits import LINGER_SECONDS, Wait
 from ..usage import Budget, Usage
 
 
 class BudgetSpent(Defer):
-    """Defers a run that is inside a step, where it cannot wait, until its budgets allow more."""
+    """Defers a run that is inside a step, where it cannot be unloaded, until its budgets allow."""
 
 
 class RunMeter:
@@ -20,25 +28,70 @@ class RunMeter:
 
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
+        self._steps_that_asked: WeakKeyDictionary[Run, set[str]] = WeakKeyDictionary()
 
     @property
     def budgets(self) -> Sequence[Budget]:
-        return [budget for _, budget in budgets_of(self._flow, current_run().tenant)]
+        return [account.budget for account in accounts_of(self._flow, current_run().tenant)]
 
-    async def check(self) -> None:
-        run = current_run()
-        attempt = run._attempt
-        if run._search is not None and not _is_in_step():
+    async def check(self, *, can_resume: bool = True) -> None:
+        run, part = current_run(), current_part()
+        consumer, step_id = run._attempt.consumer, None if part is None else part.step_id
+        if run._search is not None and step_id is None:
             await run._search.stop_here()
-        while self.budgets and (seconds := await attempt.consumer.wait_for_budget(attempt)) > 0:
-            if _is_in_step():
+        accounts = accounts_of(self._flow, run.tenant)
+        accounts = [account._replace(only_requests=not can_resume) for account in accounts]
+        while accounts and (seconds := await consumer.admit_request(accounts)):
+            if can_resume and step_id is None:
+                await run._waits.wait_unrecorded(Wait("budget", consumer.now() + seconds))
+            elif can_resume and seconds > LINGER_SECONDS and self._may_start_over(run, step_id):
                 raise BudgetSpent(seconds)
-            await run._waits.wait_unrecorded(Wait("budget", attempt.consumer.now() + seconds))
+            else:
+                async with without_slot(run):
+                    await trio.sleep(seconds)
+        if accounts and step_id is not None:
+            self._steps_that_asked.setdefault(run, set()).add(step_id)
 
     def record(self, usage: Usage) -> None:
         attempt = current_run()._attempt
         attempt.consumer.spend(attempt, usage)
 
+    def _may_start_over(self, run: Run, step_id: str | None) -> bool:
+        """A step that has made a request would make it again, and might never reach its end."""
+        if run._search is not None or step_id in self._steps_that_asked.get(run, ()):
+            return False
+        return all(
+            each.repeatable or each.status != STARTED for each in run._journal.entries.values()
+        )
 
-def _is_in_step() -> bool:
-    return (part := current_part()) is not None and part.step_id is not None
+
+class _Spender(NamedTuple):
+    name: str
+    queue: object  # equal for replicas
+    budgets: Sequence[Budget]
+
+
+_spenders = trio.lowlevel.RunVar[tuple[_Spender, ...]]("running agents with budgets", ())
+
+
+@contextmanager
+def spending_from(flow: Flow, name: str, queue: object) -> Iterator[None]:
+    """Refuses budgets that look like one, and are not."""
+    spender = _Spender(name, queue, budgets_in(flow))
+    for other in _spenders.get():
+        for ours, theirs in product(spender.budgets, other.budgets):
+            if ours is theirs and ours.name is None and queue != other.queue:
+                raise ValueError(
+                    f"{name!r} and {other.name!r} were given the same Budget, but each would spend "
+                    "all of it: give it a `name` to share it, or make one for each"
+                )
+            if ours.name is not None and ours.name == theirs.name and ours.per != theirs.per:
+                raise ValueError(
+                    f"the budget {ours.name!r} has per={ours.per:g} for {name!r} and "
+                    f"per={theirs.per:g} for {other.name!r}: give both the same, or another name"
+                )
+    _spenders.set((*_spenders.get(), spender))
+    try:
+        yield
+    finally:
+        _spenders.set(tuple(each for each in _spenders.get() if each is not spender))

@@ -12,8 +12,8 @@ class FakeMeter:
     def __init__(self, budgets, allows):
         self.budgets, self.allows, self.recorded = budgets, allows, []
 
-    async def check(self):
-        if self.allows < 1:
+    async def check(self, *, can_resume=True):
+        if can_resume and self.allows < 1:
             raise Defer(60)
         self.allows -= 1
 

@@ -71,7 +71,7 @@ async def ask_model(
 ) -> Event:
     """Ask the agent's model for its next reply, which the caller stores. Cancellation ends it.
 
-    Raises ``Defer``, before any request, if a budget is spent.
+    Before each request, it waits while a budget is spent.
     """
     instruction = await _instruction(agent.instruction, ctx)
     if output_type:

@@ -25,13 +25,15 @@ _FAMILIES = {
     "oldest_open_run_age_seconds": ("gauge", "Since the oldest open run was accepted"),
     "budget_spent_tokens": ("gauge", "Tokens that count against the budget now"),
     "budget_limit_tokens": ("gauge", "Tokens that the budget allows"),
+    "budget_spent_requests": ("gauge", "Model requests that count against the budget now"),
+    "budget_limit_requests": ("gauge", "Model requests that the budget allows"),
     "budget_spent_usd": ("gauge", "US dollars that count against the budget now"),
     "budget_limit_usd": ("gauge", "US dollars that the budget allows"),
     "triggers": ("counter", "Triggers of this process, by what became of them"),
     "retries": ("counter", "Failed attempts of this process that were followed by another"),
     "webhook_refusals": ("counter", "Requests that a webhook refused, by reason"),
 }
-_MEASURES = ("tokens", "usd")
+_MEASURES = ("tokens", "usd", "requests")
 _OUTCOMES = ("accepted", "completed", "failed", "cancelled", "skipped", "duplicates", "filtered")
 
 

@@ -37,7 +37,7 @@ class AdkInvoker:
     A retry carries on where it was only if the root is an ``LlmAgent`` or the ADK app is
     resumable. Otherwise ADK runs the finished steps again. The runner gains a plugin, which
     charges its model requests to the run's usage and budgets. An agent that cannot resume is
-    checked against them only before its first request, so it can overshoot by one turn.
+    held to ``tokens`` and ``usd`` only at its first request, so it can overshoot by one turn.
 
     ADK picks its own invocation ids. Ours is in each event's ``custom_metadata``, under
     ``trio_ambient_invocation_id``. An event with an ``error_code`` does not fail the run.

@@ -43,10 +43,9 @@ class MeteredTurn:
 
     async def before_request(self, model: str) -> None:
         await Charge(self.meter, model).prepare()
-        # A turn that cannot resume is checked only before its first request. If it were deferred
-        # midway, it would start over each time and might never reach its end.
-        if self.can_resume or not self.has_asked:
-            await self.meter.check()
+        # A turn that cannot resume may be stopped only before its first request. Midway, it would
+        # start over each time and might never reach its end.
+        await self.meter.check(can_resume=self.can_resume or not self.has_asked)
         self.has_asked = True
 
 

@@ -16,6 +16,7 @@ import trio
 from ..._nursery import open_plain_nursery
 from ...errors import IntakeClosed
 from ...usage import Usage
+from .. import budgets
 from ..admission import PendingLimits, Refusal
 from ..approvals import ApprovalState, FoundApproval, attempt_has_ended
 from ..classifier import Classifier
@@ -50,6 +51,7 @@ from ..states import (
     RunState,
 )
 from ..statistics import Counters
+from ..table import Window, Windows
 from .table import MemoryTable
 
 if TYPE_CHECKING:
@@ -186,7 +188,7 @@ class MemoryConsumer(Consumer):
         self.counters.running += run.size
         attempt = self._attempts[run] = Attempt(run, run.attempts, self)
         if self._has_windows:
-            self.table.trim_windows(now)
+            self.table.windows.trim(now)
         self.changed()
         return attempt
 
@@ -275,12 +277,19 @@ class MemoryConsumer(Consumer):
         self.scheduler.classify(run, labelled if is_accepted else None, now)
 
     def spend(self, attempt: Attempt, usage: Usage) -> None:
-        self.scheduler.spend(attempt.run, usage, now := self._clock())
-        self.table.trim_windows(now)
+        self.scheduler.add_usage(attempt.run, usage)
+        accounts = budgets.accounts_of(self._flow, attempt.run.tenant)
+        budgets.charge(self._window, accounts, budgets.amounts_of(usage), self._clock())
 
-    async def wait_for_budget(self, attempt: Attempt) -> float:
+    async def admit_request(self, accounts: Sequence[budgets.Account]) -> float:
         await trio.lowlevel.checkpoint_if_cancelled()
-        return self.scheduler.wait_for_budget(attempt.run.tenant, self._clock())
+        return budgets.admit_request(self._window, accounts, self._clock())
+
+    def windows(self, is_shared: bool) -> Windows:
+        return budgets.windows_of_process() if is_shared else self.table.windows
+
+    def _window(self, is_shared: bool, scope: str) -> Window:
+        return self.windows(is_shared).get(scope, self._clock())
 
     async def request_approval(self, attempt: Attempt, asked: ApprovalState) -> FoundApproval:
         await trio.lowlevel.checkpoint()

@@ -1,6 +1,5 @@
 """The queue in memory, as handles and the console see it."""
 
-import bisect
 import heapq
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -12,6 +11,7 @@ from ...errors import IntakeClosed
 from ...events import Event
 from ..admission import PendingLimits
 from ..approvals import OPEN, ApprovalState, Decision, FoundApproval, approval_not_found
+from ..budgets import spending_of
 from ..interface import NOW, Consumer, ConsumerTerms, Due, Queue, RunRef, Sender
 from ..records import (
     QueueStatistics,
@@ -29,10 +29,8 @@ from ..records import (
     short_id,
     throughput_of,
 )
-from ..scheduler import NANO
 from ..signals import SignalState
 from ..states import DEAD, FINAL, INCOMING, ON_REQUEST, RunState
-from ..table import scope_of
 from .consumer import MemoryConsumer
 from .table import MemoryTable
 
@@ -164,9 +162,9 @@ class MemoryQueue(Queue):
         now = epoch + trio.current_time()
         return throughput_of(ends, now - seconds, now, is_all=not table.has_expired_runs)
 
-    async def spending(self) -> Spending:
+    async def spending(self, name: str | None = None) -> Spending:
         await checkpoint()
-        return Spending(self._used("tokens"), self._used("usd") / NANO)
+        return spending_of(name, self._used)
 
     async def find_approvals(self, limit: int, run_id: str | None) -> list[FoundApproval]:
         await checkpoint()
@@ -224,10 +222,8 @@ class MemoryQueue(Queue):
         entry = parent and self.table.entry(parent, run.parent.key)
         return entry.queue if entry else self
 
-    def _used(self, measure: str) -> int:
-        window = self._consumer.table.window(scope_of(measure, None))
-        expired = bisect.bisect(window.entries, trio.current_time(), key=lambda e: e.expires_at)
-        return window.used_from(window.entries[expired]) if expired < len(window.entries) else 0
+    def _used(self, is_shared: bool, scope: str) -> int:
+        return self._consumer.windows(is_shared).used(scope, trio.current_time())
 
 
 def _matches(run: RunState, search: Search) -> bool:

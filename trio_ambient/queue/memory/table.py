@@ -13,7 +13,7 @@ from ..journal import CHILD, Entry
 from ..messages import Message
 from ..signals import SignalName, SignalState
 from ..states import FINAL, SUBMITTED, FailedAttempt, RunState
-from ..table import HeapIndex, Index, KeyQueueName, Tenant, Totals, Window
+from ..table import HeapIndex, Index, KeyQueueName, Tenant, Totals, Window, Windows
 
 MAX_FINISHED = 1000
 MAX_FINISHED_BYTES = 16 * 2**20
@@ -58,7 +58,7 @@ class MemoryTable:
         self.last_number = 0
         self._tenants: dict[str, tuple[Tenant, HeapIndex[RunState]]] = {}
         self._lines: dict[KeyQueueName, OrderedDict[RunState, None]] = {}
-        self._windows: OrderedDict[str, Window] = OrderedDict()
+        self.windows = Windows()
         self._remembered: OrderedDict[tuple[str, str], str] = OrderedDict()
         self._max_remembered = max_remembered
         # Submitted runs that are still open, but whose ids no longer fit in `_remembered`.
@@ -88,17 +88,7 @@ class MemoryTable:
         del self._tenants[tenant.name]
 
     def window(self, scope: str) -> Window:
-        if scope not in self._windows:
-            self._windows[scope] = Window()
-        return self._windows[scope]
-
-    def trim_windows(self, now: float) -> None:
-        """Drop expired entries from two windows. Called as often as entries are added."""
-        for _ in range(min(2, len(self._windows))):
-            scope, window = self._windows.popitem(last=False)
-            del window.entries[: bisect.bisect(window.entries, now, key=lambda e: e.expires_at)]
-            if window.entries:
-                self._windows[scope] = window
+        return self.windows.get(scope)
 
     def append_to_key_queue(self, line: KeyQueueName, run: RunState) -> None:
         if line not in self._lines:

@@ -14,6 +14,7 @@ from ...queue.states import OPEN
 from ...queue.table import Totals
 from ..drivers.driver import Transaction
 from .rows import QueueName, text_of
+from .tenants import ALL_QUEUES
 
 logger = logging.getLogger("trio_ambient.stores")
 
@@ -60,7 +61,7 @@ def mend_if_clock_went_back(tx: Transaction, queue: QueueName, totals: Totals) -
         "the clock has gone back by %.0f s: the waits of queue %r now count from the new time",
         *(totals.latest_time - now, queue.text),
     )
-    tx.run(_WINDOWS, now, now, stored, now)
+    tx.run_each(_WINDOWS, [(now, now, owner, now) for owner in (stored, ALL_QUEUES)])
     tx.run_each(_OPEN_RUNS, [(now + _DAY, *[now] * 5, stored, state, now) for state in OPEN])
     tx.run(_LEASES, now + _TOLERANCE_SECONDS, stored, now + _TOLERANCE_SECONDS)
     tx.run(_FINISHED_RUNS, now, stored, now)

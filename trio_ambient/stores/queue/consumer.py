@@ -15,12 +15,13 @@ from ..._nursery import open_plain_nursery
 from ...errors import AmbientError
 from ...queue.admission import PendingLimits
 from ...queue.approvals import ApprovalState, FoundApproval
+from ...queue.budgets import Account
 from ...queue.flow import Flow, WhenBusy
 from ...queue.interface import NOW, Attempt, Commit, Consumer, ConsumerTerms, Due, RunRef, Sender
 from ...queue.journal import Changes, News, Question
 from ...queue.ordering import next_change, startable
 from ...queue.records import RunRecord
-from ...queue.scheduler import Scheduler, is_suspect
+from ...queue.scheduler import is_suspect
 from ...queue.states import (
     CANCELLED,
     COMPLETED,
@@ -37,15 +38,14 @@ from ...queue.table import Totals
 from ...queue.transitions import key_queues_of
 from ...usage import Usage
 from ..database import DatabaseRequest, QueueNotice
-from ..drivers.driver import Transaction
 from ..retention import prune_forever
 from . import operations, records
+from .budgets import StoreBudgets
 from .changes import Operation
 from .client import QueueClient
 from .leases import Claim, Isolation, Leases
 from .rows import decode_triggers, error_in
 from .settings import QueueSettings
-from .table import SqlTable
 from .watcher import QueueWatcher
 
 logger = logging.getLogger("trio_ambient.stores")
@@ -77,6 +77,7 @@ class StoreConsumer(Consumer):
         self._reporter = trio.lowlevel.ParkingLot()
         self._settled = trio.lowlevel.ParkingLot()
         self._watcher = QueueWatcher(client, classifier, self._dispatcher.unpark_all)
+        self._budgets = StoreBudgets(client, self._flow)
         self._is_worker = not terms.intake_only
         self._terms = lease_terms
         interval = 0.2 if self._flow.when_busy is WhenBusy.REPLACE else 1.0
@@ -111,6 +112,7 @@ class StoreConsumer(Consumer):
                     nursery.start_soon(prune_forever, self._client, self._settings)
                     if self._is_worker:
                         nursery.start_soon(self._leases.keep)
+                        nursery.start_soon(self._budgets.wake_runs_of_other_budgets)
                     nursery.start_soon(self._watcher.run)
                     yield
                     nursery.cancel_scope.cancel()
@@ -263,12 +265,12 @@ class StoreConsumer(Consumer):
             await self._settled.park()
 
     def spend(self, attempt: Attempt, usage: Usage) -> None:
-        self._client.send(
-            Operation(operations.spend, (attempt.run.number, usage), attempt.run.number)
-        )
+        run = attempt.run
+        self._budgets.spend(run.tenant, usage)
+        self._client.send(Operation(operations.add_usage, (run.number, usage), run.number))
 
-    async def wait_for_budget(self, attempt: Attempt) -> float:
-        return await self._client.database.read(partial(self._wait_for_budget, attempt.run.tenant))
+    async def admit_request(self, accounts: Sequence[Account]) -> float:
+        return await self._budgets.admit_request(accounts)
 
     async def request_approval(self, attempt: Attempt, asked: ApprovalState) -> FoundApproval:
         state, now = await self._client.ask(_of(attempt, operations.request_approval, asked))
@@ -340,15 +342,12 @@ class StoreConsumer(Consumer):
     def _has_open_runs(self) -> bool:
         return any(self._watcher.totals.counts[state] for state in OPEN)
 
-    def _wait_for_budget(self, tenant: str | None, tx: Transaction) -> float:
-        table = SqlTable(tx, self._client.queue.stored, self._flow)
-        return Scheduler(table, self._flow).wait_for_budget(tenant, tx.now)
-
     def _hear(self, notice: QueueNotice | None) -> None:
         before = self._watcher.totals
         self._watcher.hear(notice)
         if notice is None:
             return
+        self._budgets.hear(notice.totals)
         if any(map(operator.lt, _load(notice.totals), _load(before))):
             self._client.wake_senders()
         for run in notice.stopping:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+from ...queue.budgets import spending_of
 from ...queue.records import MAX_COUNTED, Search, Spending, Throughput, short_id, throughput_of
-from ...queue.scheduler import NANO
-from ...queue.table import scope_of
 from ..drivers.driver import Transaction
 from ..text import name, readable
 from . import records, rows
+from .tenants import ALL_QUEUES
 
 _MAX_CANDIDATES = 500
 _MAX_IDS_READ = 20_000
@@ -104,14 +104,14 @@ def throughput(tx: Transaction, queue: str, seconds: float) -> Throughput:
     return throughput_of(ends, tx.now - seconds, tx.now, is_all=len(ends) < MAX_COUNTED)
 
 
-def spending(tx: Transaction, queue: str) -> Spending:
-    def used(measure: str) -> int:
-        window = (queue, name(scope_of(measure, None)))
+def spending(tx: Transaction, queue: str, budget: str | None) -> Spending:
+    def used(is_shared: bool, scope: str) -> int:
+        window = (ALL_QUEUES if is_shared else queue, name(scope))
         total, expires_at = tx.one(_LATEST_ENTRY, *window) or (0, 0.0)
         before = tx.value(_TOTAL_BEFORE, *window, tx.now) if expires_at > tx.now else None
         return 0 if before is None else int(total - before)
 
-    return Spending(used("tokens"), used("usd") / NANO)
+    return spending_of(budget, used)
 
 
 def queue_names(tx: Transaction) -> list[str]:

@@ -145,9 +145,9 @@ def recover(change: QueueChange, terms: LeaseTerms) -> list[RunState]:
     return lapsed
 
 
-def spend(change: QueueChange, number: int, usage: Usage) -> None:
+def add_usage(change: QueueChange, number: int, usage: Usage) -> None:
     if run := change.run(number):
-        change.scheduler.spend(run, usage, change.now)
+        change.scheduler.add_usage(run, usage)
 
 
 def request_approval(

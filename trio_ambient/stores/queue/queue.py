@@ -208,8 +208,8 @@ class StoreQueue(Queue):
         check_period(seconds)
         return await self._read(inspection.throughput, text.name(self.name), seconds)
 
-    async def spending(self) -> Spending:
-        return await self._read(inspection.spending, text.name(self.name))
+    async def spending(self, name: str | None = None) -> Spending:
+        return await self._read(inspection.spending, text.name(self.name), name)
 
     async def find_approvals(self, limit: int, run_id: str | None) -> list[FoundApproval]:
         def read(tx: Transaction) -> list[FoundApproval]:

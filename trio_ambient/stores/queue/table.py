@@ -119,7 +119,7 @@ class SqlTable:
         self._directions = (1, -1) if flow.compares_triggers else (1,)
         has_timers = any(totals.counts[state] for state in HAS_TIMER)
         read_ready = partial(self._read_ready, None) if totals.ready_without_tenant else None
-        self.timers: Index[RunState] = PagedIndex(self._read_timers if has_timers else None, 8)
+        self.timers: Index[RunState] = PagedIndex(self.read_timers if has_timers else None, 8)
         self.unreported: Index[RunState] = PagedIndex(self._read_unreported)
         self.resumed: Index[RunState] = PagedIndex(
             self._read_resumed if totals.counts[RESUMED] else None, page
@@ -366,7 +366,7 @@ class SqlTable:
         found = self._tx.all(_UNREPORTED, self._queue, *after, limit)
         return [(row[NOT_BEFORE], row[TICKET], self._adopt(row)) for row in found]
 
-    def _read_timers(self, after: SortKey, limit: int) -> Entries:
+    def read_timers(self, after: SortKey, limit: int) -> Entries:
         found = self._tx.all(_TIMERS, self._queue, *after, limit)
         entries = [(row[NOT_BEFORE], row[TICKET], self._adopt(row)) for row in found]
         self.prefetch_for([run for due, _, run in entries if due <= self._tx.now], ())

@@ -11,6 +11,9 @@ from ..text import name
 from .paging import PagedWindow, SortKey
 from .rows import tenant_name
 
+ALL_QUEUES = '"all"'
+"""Owns the windows of named budgets. No queue's stored name has a bare quotation mark."""
+
 _FIELDS = ("backlog", "ready", "running", "turn", "throttled_until", "ticket")
 _values_of = attrgetter(*_FIELDS)
 _COLUMNS = ", ".join(["full_name", *_FIELDS])

@@ -48,12 +48,18 @@ def upgrade(tx: Transaction) -> None:
     tx.script(_DROP_ON_POSTGRES if tx.is_postgres else _DROP_ON_SQLITE)
     tx.script(_VERSION_3_CHANGES)
     divide_among_tenants(tx)
+    for queue, text in tx.all("SELECT name, totals FROM ambient_queues"):
+        totals = json.loads(text)
+        totals["budget_waits"] = {"unknown": totals.get("tickets", 0)}
+        tx.run("UPDATE ambient_queues SET totals = ? WHERE name = ?", json.dumps(totals), queue)
     after = 0
     while page := tx.all(_BEGUN_OR_DETAILED, after):
         after, changed = page[-1][0], []
         for number, run_id, text, may_run_again in page:
             old = json.loads(text or "{}")
             details = _renamed(old)
+            if old.get("reason") == "budget":
+                details["awaits_budget"] = True
             if may_run_again and _record_follow_ups(tx, number, run_id):
                 details["has_journal"] = True
             if may_run_again and old.get("asked"):
