@@ -221,7 +221,7 @@ class AmbientAgent:
             is_answer=config.answer_test(batch is not None) if may_answer else None,
         )
         self.schedules = Schedules(schedules)
-        self.inspector = Inspector(self._queue, budget, invoker, config)
+        self.inspector = Inspector(self._queue, budget, invoker, config, tenants is not None)
         self._settings = Settings(
             owner=self,
             name=self.name,

@@ -22,10 +22,10 @@ from .worker.turns import RunnerTriggerConfig
 class Inspector:
     """Looks into an ambient agent's queue, and retries or discards its dead letters.
 
-    ``queue`` is the queue's name, ``durable`` says whether it is in a store, and ``budget`` is the
-    agent's. In memory it knows the open runs and the latest finished ones, of the latest ``run``.
-    Where a method takes a run's ``number``, it takes its id too. A cancelled call has had its whole
-    effect or none.
+    ``queue`` is the queue's name, ``durable`` says whether it is in a store, and ``budget`` and
+    ``has_tenants`` are the agent's. In memory it knows the open runs and the latest finished ones,
+    of the latest ``run``. Where a method takes a run's ``number``, it takes its id too. A cancelled
+    call has had its whole effect or none.
     """
 
     def __init__(
@@ -34,10 +34,12 @@ class Inspector:
         budget: Budget | None,
         invoker: AgentInvoker | None,
         config: RunnerTriggerConfig,
+        has_tenants: bool,
     ) -> None:
         self.queue = queue.name
         self.durable = queue.durable
         self.budget = budget
+        self.has_tenants = has_tenants
         self._queue = queue
         self._config = config
         # A runner whose sessions the queue cannot read.

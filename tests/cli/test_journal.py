@@ -111,3 +111,18 @@ async def test_mistakes_are_named(tmp_path, nursery, arguments, code, message):
     await start_order(nursery, location := tmp_path / "ambient.db")
     done = await cli(location, "signal", *arguments)
     assert (done[0], message in done[1]) == (code, True)
+
+
+async def test_retrying_all_passes_over_dead_children(location, nursery):
+    async def fail_below(trigger):
+        if trigger.payload == "child":
+            raise ValueError("no")
+        await ta.current_run().call("below", "child")
+
+    ambient = ta.AmbientAgent.from_handler(fail_below, store=location)
+    await nursery.start(ambient.run)
+    for _ in range(2):
+        await until(await ambient.submit("root"), "dead")
+    await ambient.drain()
+    code, said = await cli(location, "retry", "--all")
+    assert (code, said.count("queued again"), said.count("left: it is a child")) == (0, 2, 2)

@@ -38,6 +38,8 @@ class Shop:
             return await ta.current_run().map("part", item)
         if item == "ghost":
             raise LookupError("no ghost in stock")
+        if item == "gift":
+            return (await ta.current_run().wait_for("wrapped")).payload
         if item == "cheese":
             await ta.current_run().sleep("ripen", 86_400)
         return f"packed {item}"

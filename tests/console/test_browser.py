@@ -6,6 +6,7 @@ import pytest
 
 from .browser import PHONE, expect, fits, press, says, scene_in_thread, shows
 from .scene import MARKUP, TOKEN
+from .shop import open_shop
 
 
 @pytest.fixture(params=["memory", "sqlite"])
@@ -244,6 +245,61 @@ def test_long_names_are_whole_and_an_action_keeps_the_scroll(scene, page):
     says(page, "is paused")
     expect(cell).to_be_in_viewport()
     assert page.evaluate("scrollY") > 500
+
+
+def test_following_an_order_through_its_timeline_and_children(page, location_or_none):
+    page.expected += ["400 ("]
+    with scene_in_thread(location_or_none, open_shop) as shop:
+        order = shop.call(shop.orders.submit, {"items": [MARKUP, ["gift"]]})
+        page.set_viewport_size(PHONE)
+        page.goto(f"{shop.url}/runs/{order.id}")
+        page.locator("#timeline summary", has_text="charge").click()
+        gift = page.locator("#children li li")
+        expect(gift).to_contain_text("Waiting for a signal")
+        expect(page.locator("#timeline pre").first).to_be_visible()
+        shows(page, f"packed {MARKUP}")
+        assert fits(page) and page.locator("main script, main img").count() == 0
+        gift.get_by_role("link").click()
+        page.get_by_label("Payload").fill("{blue")
+        with page.expect_response(page.url), page.expect_response(page.url):  # a live refresh
+            pass
+        press(page, "Send signal")
+        shows(page, "Nothing was sent. The payload must be JSON")
+        expect(page.get_by_label("Payload")).to_have_value("{blue")
+        page.get_by_label("Payload").fill('"blue"')
+        press(page, "Send signal")
+        says(page, "The signal wrapped was sent")
+        for _ in range(2):
+            page.locator("#parent a").click()
+        page.get_by_label("Signal").first.select_option("lost")
+        press(page, "Send signal")
+        expect(page.locator("h1")).to_contain_text("completed")
+        expect(page.locator("#timeline summary", has_text="charge")).to_contain_text("replayed")
+        shows(page, '{"name": "lost", "payload": null}')
+        page.close()
+
+
+def test_a_used_id_a_shared_number_and_a_long_inbox(scene, page):
+    page.expected += ["409 ("]
+    refund = scene.call(scene.refund)
+    scene.call(scene.jobs.submit_many, [{"ask": n} for n in range(51)], ids=map(str, range(51)))
+    page.goto(f"{scene.url}/submit?queue=jobs")
+    page.get_by_label("Payload").fill('{"give": 1}')
+    page.get_by_label("Trigger id").fill("7")
+    press(page, "Submit")
+    shows(page, "that id was used before")
+    expect(page.get_by_label("Payload")).to_have_value('{"give": 1}')
+
+    page.goto(f"{scene.url}/runs?queue=support")
+    page.get_by_role("searchbox").fill("#1")
+    press(page, "Find")
+    expect(page).to_have_url(f"{scene.url}/runs/{refund.run_id}")
+
+    press(page, "Approvals", "link")
+    page.get_by_role("combobox").select_option("jobs")
+    press(page, "Filter")
+    press(page, "Newer", "link")
+    expect(page.locator(".rows li")).to_have_count(1)
 
 
 def test_a_database_outage_gives_a_message_and_then_passes(page, cluster, monkeypatch):

@@ -92,10 +92,10 @@ async def test_model_requests_approvals_and_tools(location_or_none):
         await scene.support.handle(approval.run_id).result()
         page = await scene.client.get(path)
         _, gate, tool, answer = rows_of(page)
-        assert gate.text == "approval refund approved by day shift"
+        assert gate.text == "approval refund edited and approved by day shift"
         assert tool.text.startswith("tool refund") and "refunded 60" in tool.text
         assert gate.bar[1] == tool.bar[0] and answer.text.startswith("model clerk Outcome")
-        assert '"amount": 60' in text_of(section(page, "timeline"))
+        assert set(re.findall(r'"amount": (\d+)', text_of(section(page, "timeline")))) == {"60"}
 
         await (refused := await scene.refund()).reject("it was delivered")
         await scene.support.handle(refused.run_id).result()
@@ -267,3 +267,54 @@ async def test_a_read_only_console_offers_no_signal():
     async with open_shop(read_only=True) as shop:
         page = await shop.client.get(f"/runs/{(await shop.order('waiting')).id}")
         assert "Waiting for the signal" in page.text and "Send signal" not in page.text
+
+
+async def test_a_child_that_has_only_its_parents_tenant_gets_its_signal(location_or_none):
+    async with open_shop(location_or_none) as shop:
+        order = await shop.orders.submit({"items": ["gift"]})
+        await until(order, "suspended")
+        [child] = (await shop.orders.inspector.find_runs(parent_id=order.id)).runs
+        await until_step(handle := shop.warehouse.handle(child.id), "signal", "waiting")
+        page = await shop.client.get(path := f"/runs/{child.id}")
+        assert "Every run of warehouse that waits" in page.text
+        await shop.client.post(path, data=signal_form(page, payload='"in blue"'))
+        assert await handle.result() == "in blue"
+
+
+async def test_a_dead_child_is_retried_only_through_its_root(location_or_none):
+    async with open_shop(location_or_none) as shop:
+        order = await shop.order("dead", items=["ghost"])
+        child, _ = listed(await shop.client.get("/runs?status=dead"))
+        page = text_of(await shop.client.get(f"/runs/{child}"))
+        assert "Retry" not in page and "It runs again when that is retried" in page
+        page = await shop.client.get("/dead-letters/retry?all=1")
+        assert re.findall(r'name="run" value="(\S+)', page.text) == [order.id]
+        assert "Left out: 1 child run." in page.text
+        assert "Discard 2 dead" in (await shop.client.get("/dead-letters/discard?all=1")).text
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "dead"])
+async def test_a_run_that_is_being_undone_says_so_and_offers_nothing(location_or_none, ending):
+    async def undo(_):
+        undoing.set()
+        await released.wait()
+
+    async def book(trigger):
+        await ta.current_run().step("book", trio.sleep, 0, undo=undo)
+        await ta.current_run().wait_for("paid", timeout=0 if ending == "dead" else None)
+        raise ValueError("never paid")
+
+    undoing, released = trio.Event(), trio.Event()
+    async with open_agent(book, store=location_or_none) as (ambient, client):
+        handle = await ambient.submit(0)
+        if ending == "cancelled":
+            await until(handle, "suspended")
+            await handle.cancel()
+        await undoing.wait()
+        page = text_of(await client.post(f"/runs/{handle.id}", data={"do": "cancel"}))
+        assert ("Nothing was changed" in page) == (ending == "dead")
+        assert f"stopping It will be {ending} once" in page
+        assert "Cancel run" not in page and "Send signal" not in page
+        assert "Undoing its steps" in (await client.get("/runs")).text
+        released.set()
+        await until(handle, ending)

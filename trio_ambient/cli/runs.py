@@ -19,6 +19,10 @@ from .report import describe_event
 from .store_command import json_value, run_reference, store_command, table
 from .terminal import json_line, one_line, printable
 
+_LEFT = {
+    "store.already_redelivered": "its sender has delivered it again",
+    "store.is_child": "it is a child, which its root's retry runs again",
+}
 _CHILDREN_SHOWN = 50
 _VALUE_WIDTH = 100
 
@@ -174,12 +178,11 @@ async def retry(store: Store, as_json: bool, **choice: Any) -> list[str]:
     lines = []
     for number in await _dead_letters(store, **choice):
         try:
-            new = await store.retry(number)
+            new, text = await store.retry(number), "queued again"
         except AmbientError as error:
-            if error.code != "store.already_redelivered":
+            if error.code not in _LEFT or (error.code == "store.is_child" and not choice["every"]):
                 raise
-            new = None
-        text = "queued again" if new else "left: its sender has delivered it again"
+            new, text = None, f"left: {_LEFT[error.code]}"
         lines.append(
             json_line({"run": number, "queued_as": new}) if as_json else f"run {number} {text}"
         )

@@ -44,6 +44,10 @@ class RunLocation(NamedTuple):
     def has(self, queue: str | None) -> bool:
         return isinstance(self.runs, Store) or queue in (None, self.runs.queue)
 
+    def signals_tenant(self, run: RunRecord) -> str | None:
+        """A child has its parent's tenant, even in a queue whose signals have none."""
+        return run.tenant if isinstance(self.runs, Store) or self.runs.has_tenants else None
+
     async def get_run(self, reference: int | str) -> RunRecord | None:
         try:
             return await self.runs.get_run(reference)

@@ -77,7 +77,7 @@ def duration(seconds: float) -> str:
 
 def exact_duration(length: timedelta) -> str:
     seconds = length.total_seconds()
-    return f"{seconds:.1f} s" if 1 <= seconds < 10 else duration(seconds)
+    return f"{seconds:.1f} s" if 1 <= seconds < 9.95 else duration(seconds)
 
 
 def relative(moment: datetime) -> str:

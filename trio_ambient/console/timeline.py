@@ -236,6 +236,7 @@ def _tools(
 
 def _approval(approval: Approval) -> Span:
     is_open, by = approval.status == "open", approval.decided_by
+    edited = "" if approval.edited_args is None else "edited and "
     return Span(
         id=f"span-{approval.id}",
         kind="approval",
@@ -243,9 +244,9 @@ def _approval(approval: Approval) -> Span:
         status=_APPROVAL_STATUSES.get(approval.status, approval.status),
         start=approval.asked_at,
         end=None if is_open else approval.decided_at or approval.expires_at,
-        given=approval.args,
+        given=as_run(approval),
         error=approval.reason,
-        note=f"{approval.status} by {by}" if by else "",
+        note=f"{edited}{approval.status} by {by}" if by else edited and f"{edited}approved",
         until=approval.expires_at if is_open else None,
     )
 

@@ -128,6 +128,8 @@ class RunRecord:
         parent_id: The run that started it with ``call`` or ``map``.
         not_undone: What it, or its children, should have undone and could not, and why.
         stop_reason: Why it has been told to stop, while it is still running.
+        ending: The status that it will have, while it waits for its children to end or undoes its
+            steps. Nothing cuts that short.
     """
 
     number: int
@@ -153,6 +155,7 @@ class RunRecord:
     stop_reason: str | None = None
     parent_id: str | None = None
     not_undone: tuple[str, ...] = ()
+    ending: str | None = None
     user_id: str | None = None
 
 
@@ -331,6 +334,7 @@ def as_record(run: RunState, queue: str, wait: Wait | None, epoch: float = 0.0) 
         worker=run.worker,
         parent_id=run.parent and run.parent.run_id,
         not_undone=tuple(run.not_undone),
+        ending=run.ending,
         waiting_for=wait and WaitingFor(wait.reason, date_if_any(wait.until), wait.run_id),
         stop_reason=run.stop if run.state == RUNNING else None,
     )

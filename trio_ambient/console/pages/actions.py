@@ -49,7 +49,9 @@ async def change_run(ctx: PageContext) -> Response:
 
 
 async def _cancel(ctx: PageContext, run_id: str) -> str:
-    _, location = await ctx.catalog.run(run_id)
+    run, location = await ctx.catalog.run(run_id)
+    if run.ending not in (None, "cancelled"):
+        return f"Nothing was changed: the run was already ending as {run.ending}."
     handle = location.owner.handle(run_id)
     if await handle.cancel():
         is_over = (await handle.record()).status == "cancelled"
@@ -74,7 +76,7 @@ async def _signal(ctx: PageContext, run_id: str) -> Response:
         payload = await parse_json(ctx.form.get("payload", "").strip() or "null", "The payload")
         if wait in waits_of(run, steps):
             signal_id = _digest([run.id, wait_id, name, payload])
-            await sender.signal(name, payload, id=signal_id, tenant=run.tenant)
+            await sender.signal(name, payload, id=signal_id, tenant=location.signals_tenant(run))
         elif wait.value != {"name": name, "payload": payload}:
             return ctx.done(_TOO_LATE, "runs", run_id)
     except ValueError as error:
@@ -92,10 +94,12 @@ async def confirm_dead_letters(ctx: PageContext) -> Response:
     else:
         runs = [_in_brief((await ctx.catalog.run(run_id))[0]) for run_id in ticked]
         runs = [run for run in runs if run.status == "dead"]
+    roots = [run for run in runs if run.parent_id is None or action != "retry"]
     return await ctx.page(
         "confirm.html",
         action=action,
-        runs=runs,
+        runs=roots,
+        children=len(runs) - len(roots),
         no_longer_dead=max(len(ticked) - len(runs), 0),
         older=cursor_text(older),
         filters=filters,

@@ -94,6 +94,7 @@ async def show(ctx: PageContext, status: int = 200, error: str = "") -> Response
         approvals=approvals,
         timeline=await trio.to_thread.run_sync(draw, abandon_on_cancel=True),
         waits={id_of(step): step for step in waits_of(run, steps)[:_WAITS_SHOWN]},
+        signals_tenant=location.signals_tenant(run),
         tree=await tree_of(ctx.catalog, run, location, steps) if has_children else None,
         child_counts=Counter(itertools.chain.from_iterable(s.child_statuses for s in steps)),
         parent=parent and parent[0],
@@ -103,6 +104,6 @@ async def show(ctx: PageContext, status: int = 200, error: str = "") -> Response
 
 def waits_of(run: RunRecord, steps: Sequence[Step]) -> list[Step]:
     """Its sleeps and its waits for a signal. A run that is on its way out has none."""
-    if run.stop_reason or run.note or (run.waiting_for and run.waiting_for.reason == "undo"):
+    if run.stop_reason or run.ending:
         return []
     return [step for step in steps if step.status == "waiting" and step.kind in ("sleep", "signal")]
