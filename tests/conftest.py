@@ -46,17 +46,20 @@ def cluster():
 
 
 def _location(request, tmp_path):
-    if request.param == "postgres":
-        return request.getfixturevalue("cluster").new_database()
-    return str(tmp_path / "ambient.db") if request.param == "sqlite" else None
+    if request.param != "postgres":
+        yield str(tmp_path / "ambient.db") if request.param == "sqlite" else None
+        return
+    cluster = request.getfixturevalue("cluster")
+    yield (url := cluster.new_database())
+    cluster.drop_database(url)  # each takes 8 MB, and there are hundreds
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
 def location(request, tmp_path):
     """Where an empty store of each kind can be opened."""
-    return _location(request, tmp_path)
+    yield from _location(request, tmp_path)
 
 
 @pytest.fixture(params=["memory", "sqlite", "postgres"])
 def location_or_none(request, tmp_path):
-    return _location(request, tmp_path)
+    yield from _location(request, tmp_path)

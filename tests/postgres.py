@@ -48,12 +48,18 @@ class Cluster:
         return f"postgresql://ambient:{PASSWORD}@127.0.0.1:{self.port}/{database}"
 
     def new_database(self):
+        name = f"test_{next(self._names)}"
+        self._execute(f"CREATE DATABASE {name}")
+        return self.url(name)
+
+    def drop_database(self, url):
+        self._execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
+
+    def _execute(self, statement):
         import psycopg
 
-        name = f"test_{next(self._names)}"
         with psycopg.connect(self.url(), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
-        return self.url(name)
+            connection.execute(statement)
 
     def _run(self, program, *arguments):
         command = [find_programs() / program, "-D", "data", *arguments]

@@ -159,7 +159,7 @@ async def test_children_borrow_their_parents_key_one_at_a_time(system, flow):
         if trigger.payload == "parent":
             return await current_run().map("all", ["a", "b"])
         log.append(f"+{trigger.payload}")
-        await log.slow(f"-{trigger.payload}", 2)
+        return await log.slow(f"-{trigger.payload}", 2)
 
     async with system:
         ambient = await system.start(handler, key=lambda each: "same", **flow)
@@ -219,6 +219,7 @@ async def test_two_trees_that_need_each_others_keys_do_not_wait_for_ever(system)
                 await current_run().call("other", trigger.payload[1])
             except AmbientError as error:
                 return error.code
+        return None
 
     async with system:
         ambient = await system.start(handler, key=lambda each: each.payload[0])
@@ -261,7 +262,7 @@ async def test_a_drain_does_not_sit_out_its_timeout_for_a_parent(system):
     async def handler(trigger):
         if trigger.payload:
             return await current_run().call("below", 0)
-        await current_run().sleep("nap", 10_000)
+        return await current_run().sleep("nap", 10_000)
 
     async with system:
         ambient = await system.start(handler)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import trio
 
@@ -52,7 +54,8 @@ async def test_only_the_last_failure_undoes_and_a_retried_dead_letter_gets_new_k
 
     async with system:
         ambient = await system.start(handler, retry=Retry(2))
-        assert "ship is down" in await system.error_of(handle := await ambient.submit(None))
+        handle = await ambient.submit(None)
+        assert "ship is down" in await system.error_of(handle)
         assert log == ["look up", "charge", "ship", "ship", "undo charge"]
         await ambient.inspector.retry(handle.id)
         await system.result_of(handle)
@@ -110,7 +113,7 @@ async def test_an_undo_that_fails_or_hangs_is_recorded_and_the_others_run(system
         run = current_run()
         await run.step("a", log.do, "a", undo=log.undo)
         await run.step("b", log.do, "b", undo=log.fail)
-        await run.step("c", log.do, "c", undo=lambda _: trio.sleep_forever(), timeout=3)
+        await run.step("c", log.do, "c", undo=partial(log.slow, seconds=99), timeout=3)
         raise FailRun("no")
 
     async with system:

@@ -50,7 +50,7 @@ class Entry(NamedTuple):
     order: int = 0  # of its outcome or its cancel, among all of the run's
     concurrent: bool = False  # other tasks could race it, so a replay keeps to `order`
     cancelled: bool = False  # its task was cancelled before it had the outcome
-    optional: bool = False  # its attempt failed, so the next may never come to it
+    optional: bool = False  # a replay may never come to it, or may not cancel it again
     may_change: bool = False  # its run is a retried dead letter: other arguments run anew
 
     repeatable: bool = True

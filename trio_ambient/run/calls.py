@@ -168,8 +168,9 @@ class Call:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None and self.run._was_cancelled_by_own_code(error):
-            self._note_cancel()
+        if error is not None and (cancel := self.run._own_cancel_in(error)) is not None:
+            # Another task's error, or a deadline, may not come again in a replay.
+            self._note_cancel(is_certain=cancel.source == "explicit")
         self._replay.progress += 1
         self.stop_returning()
         self._line.leave(self.key)
@@ -185,11 +186,11 @@ class Call:
             self._line.pass_alone(self.entry.order)
         if self.entry.has_outcome:
             return False
-        self._is_returning = not self.is_new and self.entry.kind != STEP
-        self._replay.returning_waits += self._is_returning
         self._line.leave(self.key)
         if self.run._search is not None:
             await self.run._search.stop_here()
+        self._is_returning = not self.is_new and self.entry.kind != STEP
+        self._replay.returning_waits += self._is_returning
         if not (self._is_alone or self._line.is_replayed):
             await self._wait_in_replay(self._line.replayed)
         if not self.entry.optional:
@@ -303,12 +304,14 @@ class Call:
             generation=generation,
         )
 
-    def _note_cancel(self) -> None:
+    def _note_cancel(self, is_certain: bool) -> None:
         entry = self.entry
         if entry.cancelled or self.journal.entries.get(self.key, entry).cancelled:
             return
+        if entry.has_outcome and not (self._has_ticket or is_certain):
+            return  # an earlier attempt may have had that outcome, and gone on from it
         before = entry.forgotten() if self.is_new else entry
-        self.journal.note_cancel(entry, before)
+        self.journal.note_cancel(entry._replace(optional=entry.optional or not is_certain), before)
         if entry.kind in (CALL, MAP) and entry.status == STARTED and not self.is_new:
             self.journal.cancel_children(entry)
         elif entry.kind == ASK and entry.approval is not None:

@@ -219,10 +219,12 @@ class Run:
         """Whether it has been cancelled only to go on later, or elsewhere."""
         return self._host.is_stopping or self._attempt.stopped in (UNLOADED, LEASE_LOST, SHUTDOWN)
 
-    def _was_cancelled_by_own_code(self, error: BaseException) -> bool:
-        if self._is_being_put_back() or self._search is not None or self._fault is not None:
-            return False
-        return any(isinstance(each, trio.Cancelled) for each in leaves(error))
+    def _own_cancel_in(self, error: BaseException) -> trio.Cancelled | None:
+        """One that came from its own code, and not from above the attempt."""
+        is_stopped = self._host.is_stopping or self._attempt.scope.cancel_called
+        if is_stopped or self._search is not None:
+            return None
+        return next((each for each in leaves(error) if isinstance(each, trio.Cancelled)), None)
 
     def _own_deadline(self) -> float:
         """The nearest that the run's own code has set around the caller."""

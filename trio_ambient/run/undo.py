@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
+import attrs
 import trio
 
 from .._containment import run_contained
@@ -18,7 +19,7 @@ from ..errors import describe_error
 from ..queue.journal import CHILD, DONE, FAILED, UNDO, Changes, Entry, call_of
 from ..queue.states import Ending, Outcome
 from .calls import STALL_SECONDS
-from .parts import new_part
+from .parts import Activity, Part, new_part
 from .steps import StepOptions, id_of, in_time, value_of, with_retries
 from .waits import Wait
 
@@ -96,8 +97,10 @@ async def _replay(
     run: "Run", work: Callable[["Run"], Awaitable[object]], search: UndoSearch
 ) -> None:
     async def in_own_task() -> None:
-        run._root.move_to_this_task()
-        await work(run)
+        # Its tasks stand still without being idle, so they must have no say over the slot.
+        activity = Activity(attrs.evolve(run._attempt, slot=None), None)
+        with Part(activity, None, "", None):
+            await work(run)
 
     try:
         await run_contained(trio.CancelScope(), in_own_task)

@@ -168,7 +168,8 @@ class Waits:
             self._end(wait, now)
         if due or self._poked.is_set():
             return 0
-        return max(min(self._soonest() - now, self._unload_if_due(now)), 0)
+        # At least a microsecond: less may round away, and we would spin on a mock clock.
+        return max(min(self._soonest() - now, self._unload_if_due(now)), 1e-6)
 
     async def _ask_queue(self) -> tuple[float, dict[Wait, float]]:
         journal, checked = self._run._journal, self._unchecked | self._of_messages
