@@ -95,7 +95,7 @@ from .sources.webhook.verifiers import (
     StripeVerifier,
     TokenVerifier,
 )
-from .stores import Store, StoreQueue, open_store
+from .stores import Erased, Store, StoreQueue, open_store
 from .usage import Budget, Usage
 from .worker.attempts import RunTimedOut
 from .worker.turns import RunnerTriggerConfig, TriggerSessionPolicy
@@ -124,6 +124,7 @@ __all__ = [
     "Defer",
     "Deliver",
     "Delivery",
+    "Erased",
     "Event",
     "EventActions",
     "EventSource",

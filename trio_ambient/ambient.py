@@ -196,6 +196,9 @@ class AmbientAgent:
             self._queue = queue_of(store, queue, self.name)._bounded(most, max_pending_bytes)
             if handler is not None and name is None and queue is None and self.agent is None:
                 self._queue = self._queue._named_after(handler)
+            if invoker is not None:
+                app_name = getattr(invoker, "app_name", self.name)
+                self._queue = self._queue._with_sessions_of(app_name, config.default_user)
             schedules = self._queue._schedule_table()
         else:
             limits = PendingLimits(most or MAX_PENDING, max_pending_bytes or MAX_PENDING_BYTES)

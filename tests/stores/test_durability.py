@@ -12,6 +12,7 @@ import trio
 import trio.testing
 
 from tests.harness import Manual, Script, first_letter, running, until, until_totals
+from tests.queues import eventually, result_of, serving
 from trio_ambient import (
     AmbientAgent,
     AmbientError,
@@ -28,6 +29,7 @@ from trio_ambient import (
     open_store,
 )
 from trio_ambient.stores.queue import leases
+from trio_ambient.testing import MockWallClock
 
 
 @pytest.fixture
@@ -246,6 +248,29 @@ async def test_retention_spares_dead_letters_and_keyed_sessions(location):
                     await trio.sleep(0.01)
         [dead] = await store.runs()
     assert {session.id for session in left} == {"kept", dead.session_id}
+
+
+async def test_a_queue_that_nobody_runs_is_pruned_after_its_own_retention(location):
+    async def echo(ctx):
+        return ctx.trigger.payload
+
+    def worker(store, name):
+        return serving(AmbientAgent.from_agent(FunctionAgent(name, echo), store=store))
+
+    clock = MockWallClock()
+    for name, retention in (("brief", 30), ("long", 3000)):
+        async with open_store(location, retention=retention, clock=clock) as store:
+            async with worker(store, name) as ambient:
+                await result_of(await ambient.submit(name))
+    clock.jump(300)
+    async with open_store(location, retention=0.1, clock=clock) as store, worker(store, "other"):
+        await until_totals(store.queue("brief"), completed=0)
+
+        async def has_no_session():
+            return not await store.sessions.list("brief", "system")
+
+        await eventually(has_no_session)
+        assert [run.queue for run in await store.runs()] == ["long"]
 
 
 async def test_a_dead_letter_goes_to_the_back_of_its_line_or_is_discarded(worker):

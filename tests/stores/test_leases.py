@@ -12,9 +12,19 @@ import trio
 
 from tests.harness import until, until_totals
 from tests.queues import result_of, serving
-from trio_ambient import AmbientAgent, Retry, RunHandle, Throttle, current_run, open_store
+from trio_ambient import (
+    AmbientAgent,
+    Budget,
+    LlmAgent,
+    Retry,
+    RunHandle,
+    Throttle,
+    Usage,
+    current_run,
+    open_store,
+)
 from trio_ambient.queue.records import Search
-from trio_ambient.testing import MockWallClock
+from trio_ambient.testing import MockWallClock, ScriptedModel
 
 from .proxy import Proxy
 
@@ -175,6 +185,24 @@ async def test_a_clock_that_was_a_year_ahead_leaves_no_wait_behind(location):
     async with worker(location, fail_once, **options) as queue:
         for handle in [RunHandle(queue, retried.id), *await queue.submit_many(["a", "b", "c"])]:
             await result_of(handle)
+
+
+@pytest.mark.parametrize("name", [None, "shared"])
+async def test_a_budget_that_was_spent_a_year_ahead_counts_from_the_right_time(
+    location, name, mock_clock
+):
+    mock_clock.rate = 1
+    clock, year = MockWallClock(), 365 * 86_400
+    for jumps in ([year], [-year, 3601]):
+        clock.jump(jumps[0])
+        agent = LlmAgent("a", ScriptedModel("hello", usage=Usage(100, 20)))
+        async with open_store(location, clock=clock) as store:
+            handle = await store.queue("a").submit("hi")
+            for each in (clock, mock_clock):
+                each.jump(sum(jumps[1:]))
+            budget = Budget(3600, tokens=100, name=name)
+            async with serving(AmbientAgent.from_agent(agent, store=store, budget=budget)):
+                assert await result_of(handle) == "hello"
 
 
 @pytest.mark.parametrize("at_start", [False, True])

@@ -2,7 +2,7 @@
 
 import click
 
-from . import approvals, runs, schedules, serve
+from . import approvals, erase, runs, schedules, serve
 
 
 @click.group()
@@ -11,7 +11,7 @@ def main() -> None:
     """Run ambient agents, and see what they did."""
 
 
-for module in (serve, runs, approvals, schedules):
+for module in (serve, runs, approvals, schedules, erase):
     for command in vars(module).values():
         if isinstance(command, click.Command):
             main.add_command(command)

@@ -82,8 +82,8 @@ class Append(Target):
             for key in (*values, *removed):
                 owner = owner_of(key, session)
                 self.is_shared |= owner != self.address
-                entry = _entry(key, values[key]) if key in values else None
-                self.state[_owner(owner), name(key)] = entry
+                entry = state_entry(key, values[key]) if key in values else None
+                self.state[state_owner(owner), name(key)] = entry
 
 
 @attrs.frozen
@@ -181,7 +181,7 @@ def delete_all(tx: Transaction, targets: Sequence[Target]) -> list[AmbientError 
     allowed = sorted((each for each in targets if each not in lost), key=lambda each: each.names)
     tx.run_each(f"DELETE {_THE_SESSION}", [each.names for each in allowed])
     tx.run_each(
-        "DELETE FROM ambient_state WHERE owner = ?", [(_owner(t.address),) for t in allowed]
+        "DELETE FROM ambient_state WHERE owner = ?", [(state_owner(t.address),) for t in allowed]
     )
     return [_lease_lost() if each in lost else None for each in targets]
 
@@ -274,7 +274,7 @@ def _expiry(target: Target) -> int:
 
 
 def _states(tx: Transaction, addresses: Iterable[Owner]) -> dict[Owner, list[str]]:
-    owners = {_owner(o): o for o in {address[:n] for address in addresses for n in (1, 2, 3)}}
+    owners = {state_owner(o): o for o in {address[:n] for address in addresses for n in (1, 2, 3)}}
     states: dict[Owner, list[str]] = {}
     select = "SELECT owner, entry FROM ambient_state WHERE owner = ?"
     for owner, entry in tx.select_each(select, [(owner,) for owner in owners]):
@@ -292,11 +292,11 @@ def _addresses(rows: list[Row]) -> list[Owner]:
     return [tuple(json.loads(address)) for _, address in sorted(rows)]
 
 
-def _owner(owner: Owner) -> str:
+def state_owner(owner: Owner) -> str:
     return name(json.dumps(owner))
 
 
-def _entry(key: str, value: object) -> str:
+def state_entry(key: str, value: object) -> str:
     return to_json([key, value], lambda: f"state key {key!r}")
 
 

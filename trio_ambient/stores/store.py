@@ -25,6 +25,7 @@ from .cursor import StoreCursor, StoreWatermark
 from .database import Database
 from .drivers.driver import Driver
 from .drivers.sqlite import SqliteDriver
+from .erasure import Erased, Match, erase
 from .queue import inspection, records
 from .queue.client import QueueClient
 from .queue.leases import Isolation
@@ -156,6 +157,24 @@ class Store:
     async def discard(self, number: int | str) -> None:
         """Give up on a dead letter, which then expires like any finished run."""
         await self._all.discard(number)
+
+    async def erase(
+        self,
+        *,
+        queue: str | None = None,
+        tenant: Hashable = None,
+        user_id: Hashable = None,
+        session_id: Hashable = None,
+        key: Hashable = None,
+    ) -> Erased:
+        """Cancel the runs that match every argument given, and delete all that belongs to them.
+
+        That is their children, triggers, journals, approvals, signals, sessions and ``user:``
+        state. One argument besides ``queue`` is needed. It waits for the runs to stop and to undo
+        their steps, and then rewrites a SQLite file. If it is cancelled or raises, part of that is
+        done: call it again.
+        """
+        return await erase(self._database, Match(queue, tenant, user_id, session_id, key))
 
     def _one_or_all(self, queue: str | None) -> StoreQueue:
         return self._all if queue is None else StoreQueue(self._opened, queue)

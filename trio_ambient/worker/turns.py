@@ -88,11 +88,14 @@ class RunnerTriggerConfig:
         if not (isinstance(self.user_id, str) or callable(self.user_id)):
             raise TypeError(f"user_id must be a text or a function, not {self.user_id!r}")
 
+    @property
+    def default_user(self) -> str:
+        return self.user_id if isinstance(self.user_id, str) else DEFAULT_USER
+
     def session_user(self, tenant: str | None, user: str | None) -> str:
         """Who owns the session of a run that has these labels."""
-        if isinstance(self.user_id, str):
-            return session_user(tenant, self.user_id)
-        return session_user(tenant, DEFAULT_USER if user is None else user)
+        has_own = user is not None and callable(self.user_id)
+        return session_user(tenant, str(user) if has_own else self.default_user)
 
     def content_for(self, trigger: TriggerEvent | tuple[TriggerEvent, ...]) -> Content:
         prompt = self.prompt if isinstance(self.prompt, str) else self.prompt(trigger)

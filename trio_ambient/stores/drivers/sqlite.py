@@ -27,6 +27,7 @@ MIN_VERSION = (3, 35)
 
 _LOCK_WAIT_SECONDS = 5.0
 _MIGRATION_WAIT_SECONDS = 600.0  # another process may be migrating a large store
+_REWRITE_WAIT_SECONDS = 30.0
 _LOOK_EVERY_SECONDS = 0.05
 _MAX_ROWS = 32
 # Without `fullfsync`, a sync on macOS leaves the data in the drive's cache.
@@ -182,6 +183,22 @@ class SqliteDriver:
             is_full = getattr(error, "sqlite_errorcode", None) in _NO_ROOM
             raise (NoRoom if is_full else Unavailable)(str(error)) from error
 
+    def rewrite(self) -> None:
+        """Open the file, rid it and its log of the bytes of all deleted rows, and close it.
+
+        ``secure_delete`` would not do: it slows every write, and misses what was deleted without
+        it, as by an older release or through the application's own connection.
+        """
+        try:
+            self.open(False, None)
+            for statement in ("VACUUM", "PRAGMA wal_checkpoint(TRUNCATE)"):
+                self._when_free(partial(self._execute_alone, statement), _REWRITE_WAIT_SECONDS)
+        except (sqlite3.Error, OSError, Unavailable) as error:
+            message = f"the rows are deleted, but {self.name} could not be rewritten: {error}"
+            raise AmbientError("store.unavailable", message) from error
+        finally:
+            self.close()
+
     def look_for_changes(self) -> float:
         """Polling is the only way to learn of another process's commits. It reads no table."""
         assert self._connection is not None
@@ -213,6 +230,16 @@ class SqliteDriver:
         except sqlite3.Error:
             self._guard.release()
             raise
+
+    def _execute_alone(self, sql: str) -> None:
+        assert self._connection is not None
+        self._guard.acquire_nowait()
+        try:
+            for is_busy, *_ in self._connection.execute(sql).fetchall():
+                if is_busy:  # a checkpoint says so in its result
+                    raise BlockingIOError
+        finally:
+            self._guard.release()
 
     def _execute_when_free(self, sql: str) -> list[Row]:
         assert self._connection is not None

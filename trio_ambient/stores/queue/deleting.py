@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ...queue.records import PER_TRIGGER_PREFIX
+from ...queue.states import DEAD
 from ..drivers.driver import Row
 from ..session_rows import EXPIRES_AFTER_RUN, EXPIRES_BY_AGE
 from ..text import readable
@@ -25,6 +26,8 @@ def delete_runs(change: QueueChange, runs: Sequence[Row]) -> None:
     if not runs:
         return
     tx, numbers = change.tx, [number for number, _, _ in runs]
+    for run in change.table.load([number for number, _, state in runs if state == DEAD]):
+        change.scheduler.put_off_report(run, None, change.now)  # `on_dead` will not hear of it
     change.table.forget_runs(numbers)
     for table in ("run_triggers", "failures", "approvals", "journal"):
         tx.run(f"DELETE FROM ambient_{table} WHERE run $in_list", numbers)

@@ -68,7 +68,7 @@ def find(
 ) -> tuple[records.UndecodedRuns, int | None]:
     queues = records.stored_queues(tx, None if search.parent_id else queue)
     by_scan = search.short_id is not None and search.trigger_id is None
-    numbers, older = search.page_of(*(_scan if by_scan else _look_up)(tx, queues, search))
+    numbers, older = search.page_of(*(_scan if by_scan else look_up)(tx, queues, search))
     return records.read(tx, numbers, brief=search.brief), older
 
 
@@ -81,9 +81,7 @@ def _scan(tx: Transaction, queues: Sequence[str], search: Search) -> tuple[list[
     return matches, None if tx.value(_NEWEST, oldest) is None else oldest
 
 
-def _look_up(
-    tx: Transaction, queues: Sequence[str], search: Search
-) -> tuple[list[int], int | None]:
+def look_up(tx: Transaction, queues: Sequence[str], search: Search) -> tuple[list[int], int | None]:
     """Each filter has an index. With several, the rarest gives candidates for the rest to check."""
     filters = (search.status, search.source, search.key, search.tenant, search.trigger_id)
     is_combined = (

@@ -24,10 +24,13 @@ RECORDED_EVERY_SECONDS = 60.0
 
 class QueueSettings(NamedTuple):
     retention: float  # for whoever prunes the queue once nobody runs it
-    # The rest is for clients.
+    # For clients.
     max_pending: int = MAX_BACKLOG
     max_pending_bytes: int = MAX_BACKLOG_BYTES
     has_tenants: bool = False
+    # For erasures: where its agent's sessions are.
+    app_name: str | None = None  # as a stored name
+    default_user: str | None = None  # as a digest; of a run that has no user of its own
 
 
 def record(tx: Transaction, queue: QueueName, settings: QueueSettings) -> None:
@@ -96,8 +99,13 @@ class Program:
             tx.insert("ambient_queue_programs", columns, [row], on_conflict=replace)
 
 
-def _is_in_use(tx: Transaction, queue: QueueName) -> bool:
+def has_worker(tx: Transaction, queue: QueueName, *, if_unknown: bool = False) -> bool:
+    """Or has had one in the last few minutes."""
     seen_at = tx.value("SELECT seen_at FROM ambient_queue_settings WHERE name = ?", queue.stored)
+    return if_unknown if seen_at is None else seen_at > tx.now - 3 * RECORDED_EVERY_SECONDS
+
+
+def _is_in_use(tx: Transaction, queue: QueueName) -> bool:
     totals = totals_of(tx.value("SELECT totals FROM ambient_queues WHERE name = ?", queue.stored))
-    has_worker = seen_at is None or seen_at > tx.now - 3 * RECORDED_EVERY_SECONDS
-    return has_worker or any(totals.counts[state] for state in (*OPEN, DEAD))
+    has_runs = any(totals.counts[state] for state in (*OPEN, DEAD))
+    return has_runs or has_worker(tx, queue, if_unknown=True)

@@ -15,6 +15,7 @@ from ..drivers.driver import Transaction
 from . import inbox, messages, operations, rows
 from .changes import Operation, QueueProcedure
 from .client import QueueClient
+from .erasures import classify_unless_erased
 from .rows import QueueName, decode_triggers
 
 _CLASSIFIED_AT_ONCE = 128
@@ -144,7 +145,7 @@ class QueueWatcher:
         labelled = [run if self._classifier.classify(run) or run.signal else None for run in runs]
         # As one operation, so that they enter their lines in order.
         numbers = [run.number for run in runs]
-        await self._client.ask(Operation(operations.classify, (numbers, labelled)), math.inf)
+        await self._client.ask(Operation(classify_unless_erased, (numbers, labelled)), math.inf)
         self._classified += len(runs)
 
     def _read_incoming(self, tx: Transaction) -> tuple[list[RunState], dict[int, list[str]]]:

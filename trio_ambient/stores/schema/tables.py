@@ -24,6 +24,8 @@ CREATE TABLE IF NOT EXISTS ambient_queue_settings (
     max_pending BIGINT NOT NULL,
     max_pending_bytes BIGINT NOT NULL,
     has_tenants BOOLEAN NOT NULL,
+    app_name $name,
+    default_user $name,
     seen_at DOUBLE PRECISION NOT NULL
 );
 
@@ -53,6 +55,12 @@ CREATE TABLE IF NOT EXISTS ambient_run_aliases (
     alias $name PRIMARY KEY, run_id $name NOT NULL, checked_at DOUBLE PRECISION NOT NULL
 );
 CREATE INDEX IF NOT EXISTS ambient_run_aliases_age ON ambient_run_aliases (checked_at);
+
+-- Erasures that workers must apply to the incoming runs up to a number: see `erasures.py`.
+CREATE TABLE IF NOT EXISTS ambient_erasures (
+    queue $name NOT NULL, up_to BIGINT NOT NULL, digests $name NOT NULL,
+    PRIMARY KEY (queue, up_to, digests)
+);
 
 -- The columns are the fields of `RunState`, which explains them.
 CREATE TABLE IF NOT EXISTS ambient_runs (

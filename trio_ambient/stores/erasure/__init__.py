@@ -1,0 +1,71 @@
+"""``store.erase``: deleting all that a store holds of one customer.
+
+Runs are the only way to some sessions and signals, so they go last. An erasure that was interrupted
+can then be finished by repeating it.
+"""
+
+from functools import partial
+
+import attrs
+import trio
+
+from ..database import Database
+from ..drivers.sqlite import SqliteDriver
+from ..queue.erasures import Match
+from ..queue.tenants import ALL_QUEUES
+from . import runs, sessions, signals, windows
+
+__all__ = ["Erased", "Match", "erase"]
+
+# A run may submit others while it stops. The bound is for a sender that never stops.
+_MAX_ROUNDS = 10
+
+
+@attrs.define
+class Erased:
+    """What ``Store.erase`` deleted.
+
+    Attributes:
+        runs: How many runs, children included.
+        sessions: How many sessions.
+        unchecked: How many runs have no tenant, user, session or key yet, since no worker has seen
+            them. The next worker deletes those that match, and does not run them.
+    """
+
+    runs: int = 0
+    sessions: int = 0
+    unchecked: int = 0
+
+
+async def erase(database: Database, match: Match) -> Erased:
+    erased = Erased()
+    await runs.wait_for_labels(database, match.queue)
+    for _ in range(_MAX_ROUNDS):
+        erased.unchecked = await runs.leave_unlabelled(database, match)
+        if not (found := await runs.find_matching(database, match)):
+            break
+        await runs.stop(database, found)
+        found = await runs.with_descendants(database, found)
+        erased.sessions += await sessions.delete_used_by(database, found)
+        erased.runs += await signals.delete_awaited_by(database, found)
+        erased.runs += await runs.delete(database, found)
+        await runs.wait_for_labels(database, match.queue)
+    erased.sessions += await sessions.delete_matching(database, match)
+    if match.is_whole_tenant:
+        for queue in await database.read(partial(runs.queues_named, queue=match.queue)):
+            erased.runs += await signals.delete_of_tenant(database, queue, match.tenant)
+            await windows.delete_of_tenant(database, queue.stored, match.tenant)
+        if match.queue is None:
+            await windows.delete_of_tenant(database, ALL_QUEUES, match.tenant)
+    await _rewrite_file(database)
+    return erased
+
+
+async def _rewrite_file(database: Database) -> None:
+    """On a connection of its own, so that to the store it is like any other long writer."""
+    if isinstance(database.driver, SqliteDriver):
+        driver = SqliteDriver(database.driver.files[0])
+        try:
+            await trio.to_thread.run_sync(driver.rewrite, abandon_on_cancel=True)
+        finally:
+            driver.interrupt()

@@ -1,0 +1,109 @@
+"""What an erasure matches, and how it reaches runs that no worker has classified yet.
+
+Only a worker can tell whose such a run is. So the erasure leaves digests of its arguments in the
+queue, and the worker deletes the runs that match them instead of admitting them.
+"""
+
+import json
+from collections.abc import Sequence
+
+import attrs
+
+from ...queue.records import session_id_of
+from ...queue.states import INCOMING, ON_REQUEST, RunState
+from ...sessions.users import tenant_and_user
+from ..drivers.driver import Transaction
+from ..text import digest
+from . import operations
+from .changes import QueueChange
+from .deleting import delete_runs
+from .rows import QueueName
+
+Labels = Sequence[str | None]
+
+_NEWEST_INCOMING = """
+SELECT number FROM ambient_runs $indexed_by_ambient_runs_state
+WHERE queue = ? AND state = 'incoming' ORDER BY number + 0 DESC LIMIT 1
+"""
+_OF_QUEUE = """
+SELECT up_to, digests, (SELECT default_user FROM ambient_queue_settings WHERE name = queue)
+FROM ambient_erasures WHERE queue = ?
+"""
+
+
+def _as_text(label: object) -> str | None:
+    return None if label is None else str(label)
+
+
+@attrs.frozen
+class Match:
+    """``None`` matches anything. A queue keeps labels as text, whatever the functions gave."""
+
+    queue: str | None
+    tenant: str | None = attrs.field(converter=_as_text)
+    user_id: str | None = attrs.field(converter=_as_text)
+    session_id: str | None = attrs.field(converter=_as_text)
+    key: str | None = attrs.field(converter=_as_text)
+
+    def __attrs_post_init__(self) -> None:
+        if all(label is None for label in self.labels):
+            raise ValueError("say what to erase: a tenant, a user_id, a session_id or a key")
+
+    @property
+    def labels(self) -> Labels:
+        return self.tenant, _digest(self.user_id), self.session_id, self.key
+
+    @property
+    def is_whole_tenant(self) -> bool:
+        return self.user_id is None and self.session_id is None and self.key is None
+
+    def has_run(self, run: RunState, default_user: str | None) -> bool:
+        """``default_user`` is that of its queue's settings."""
+        return _agree(self.labels, _labels_of(run, default_user))
+
+    def has_user(self, session_user: str) -> bool:
+        return _agree((self.tenant, self.user_id), tenant_and_user(session_user))
+
+
+def leave_for_workers(tx: Transaction, queue: QueueName, match: Match) -> None:
+    if (newest := tx.value(_NEWEST_INCOMING, queue.stored)) is not None:
+        row = (queue.stored, newest, json.dumps(_digests(match.labels)))
+        columns = ("queue", "up_to", "digests")
+        tx.insert("ambient_erasures", columns, [row], on_conflict="DO NOTHING")
+
+
+def classify_unless_erased(
+    change: QueueChange, numbers: list[int], labelled: list[RunState | None]
+) -> None:
+    """``operations.classify``, for the oldest incoming runs."""
+    tx, queue = change.tx, change.queue.stored
+    read_erasures = tx.ask(_OF_QUEUE, queue)
+    incoming = {run.number: run for run in change.table.load(numbers) if run.state == INCOMING}
+    for up_to, digests, default_user in read_erasures():
+        for number, like in zip(numbers, labelled, strict=True):
+            if number > up_to or like is None or (run := incoming.get(number)) is None:
+                continue
+            if _agree(json.loads(digests), _digests(_labels_of(like, default_user))):
+                change.scheduler.cancel(run, ON_REQUEST, change.now)
+                delete_runs(change, [(number, run.id, run.state)])
+                del incoming[number]
+        if up_to <= max(numbers, default=0):
+            tx.run("DELETE FROM ambient_erasures WHERE queue = ? AND up_to = ?", queue, up_to)
+    operations.classify(change, numbers, labelled)
+
+
+def _labels_of(run: RunState, default_user: str | None) -> Labels:
+    tenant = run.tenant if run.signal is None else run.signal.tenant
+    return tenant, _digest(run.user) or default_user, session_id_of(run), run.key
+
+
+def _agree(wanted: Labels, found: Labels) -> bool:
+    return all(each in (None, its) for each, its in zip(wanted, found, strict=True))
+
+
+def _digests(labels: Labels) -> Labels:
+    return list(map(_digest, labels))
+
+
+def _digest(label: str | None) -> str | None:
+    return None if label is None else digest(label)
