@@ -13,6 +13,8 @@ NAMES = [
     "events",
     "turns",
     "durable",
+    "steps",
+    "journal",
     "wakeup",
     "client",
     "sqlite",

@@ -1,4 +1,7 @@
-"""1,000 SIGKILLs under load, with keys and a Runner: on SQLite, and across PostgreSQL replicas."""
+"""SIGKILLs under load, on SQLite and across PostgreSQL replicas.
+
+One workload has keys and a Runner, and the other has trees of runs with steps to undo.
+"""
 
 import itertools
 import logging
@@ -13,11 +16,12 @@ import trio
 
 from trio_ambient import AmbientAgent, FunctionAgent, Retry, open_store
 
+from . import soak_trees
 from .measure import ROUNDS, Figure, apart, scaled
 from .places import new_stores
-from .soak_journal import Journal, check
+from .soak_log import Log, check
 
-KILLS = scaled(500 * ROUNDS / 3)  # on each database
+KILLS = scaled(500 * ROUNDS / 3)  # for each database and workload
 REPLICAS = {"SQLite": 1, "PostgreSQL": 3}
 LEASE, SLOTS, BACKLOG = 0.5, 8, 400
 PRODUCERS, KEYS_EACH = 4, 16  # in each replica
@@ -29,15 +33,15 @@ _processes = multiprocessing.get_context("fork")
 
 
 async def _until_empty(queue):
-    while (await queue.statistics()).oldest_age is not None:  # noqa: ASYNC110 - nothing to wait on
+    while (totals := await queue.statistics()).pending + totals.running + totals.suspended:  # noqa: ASYNC110
         await trio.sleep(0.1)
 
 
-async def _work(location, journal, worker, replica, in_flight):
+async def _work(location, log, worker, replica, in_flight):
     """Submit and run until killed. With no `replica`, only finish what is left."""
 
     async def step(ctx):
-        journal.write("start", worker, *ctx.trigger.payload)
+        log.write("start", worker, *ctx.trigger.payload)
         in_flight.value += 1
         try:
             await trio.sleep(random.uniform(0.005, 0.03))
@@ -45,7 +49,7 @@ async def _work(location, journal, worker, replica, in_flight):
             await trio.sleep(random.uniform(0.005, 0.03))
         finally:
             in_flight.value -= 1
-        journal.write("end", worker, *ctx.trigger.payload)
+        log.write("end", worker, *ctx.trigger.payload)
         yield "done"
 
     async def produce(producer):
@@ -53,7 +57,7 @@ async def _work(location, journal, worker, replica, in_flight):
         for number in itertools.count(worker * 10**6):
             key = f"{replica}.{producer}.{random.randrange(KEYS_EACH)}"
             await ambient.submit([key, number])
-            journal.write("accepted", worker, key, number)
+            log.write("accepted", worker, key, number)
 
     async with open_store(location) as store, trio.open_nursery() as nursery:
         queue = store.queue("soak", lease=LEASE, max_backlog=BACKLOG)
@@ -78,11 +82,25 @@ async def _work(location, journal, worker, replica, in_flight):
     return totals
 
 
+async def _work_on_trees(location, log, worker, replica, in_flight):
+    async with open_store(location) as store, trio.open_nursery() as nursery:
+        roots, children = soak_trees.ambients(
+            store, log, worker, in_flight, lease=LEASE, slots=SLOTS
+        )
+        await nursery.start(children.run)
+        await nursery.start(roots.run)
+        with trio.move_on_after(PATIENCE):
+            if replica is not None:
+                await soak_trees.produce(roots, log, worker)
+            await _until_empty(store.queue("roots"))
+        nursery.cancel_scope.cancel()
+
+
 class Worker:
-    def __init__(self, location, journal, number, replica):
-        self._journal, self._number = journal, number
+    def __init__(self, work, location, log, number, replica):
+        self._log, self._number = log, number
         self._in_flight = _processes.RawValue("i")
-        arguments = (_work, location, journal, number, replica, self._in_flight)
+        arguments = (work, location, log, number, replica, self._in_flight)
         self._process = _processes.Process(target=trio.run, args=arguments, daemon=True)
         self._process.start()
         self._kill_at = None
@@ -101,25 +119,28 @@ class Worker:
         self._process.join()
         assert self._process.exitcode == -signal.SIGKILL, "a worker ended by itself"
         self._process.close()
-        self._journal.write("killed", self._number)
+        self._log.write("killed", self._number)
 
 
-def soak(location, replicas):
-    logging.disable(logging.WARNING)  # one for each run that is taken back
+def soak(location, replicas, has_trees):
+    logging.disable(logging.ERROR)  # one for each run that is taken back, or fails as planned
+    work = _work_on_trees if has_trees else _work
     if "://" in location:
         import trio_ambient.stores.drivers.postgres  # noqa: F401 - once, and not in every worker
     with tempfile.NamedTemporaryFile() as file:
-        journal, numbers, workers = Journal(file.name), iter(range(KILLS)), {}
+        log, numbers, workers = Log(file.name), iter(range(KILLS)), {}
         while True:
             for replica in range(replicas):
                 if replica in workers and workers[replica].is_due(replicas * MEAN_GAP):
                     workers.pop(replica).kill()
                 if replica not in workers and (number := next(numbers, None)) is not None:
-                    workers[replica] = Worker(location, journal, number, replica)
+                    workers[replica] = Worker(work, location, log, number, replica)
             if not workers:
                 break
             time.sleep(0.005)
-        totals = trio.run(_work, location, journal, KILLS, None, _processes.RawValue("i"))
+        totals = trio.run(work, location, log, KILLS, None, _processes.RawValue("i"))
+        if has_trees:
+            return trio.run(soak_trees.check, location, file.name)
         return check(file.name) | attrs.asdict(totals)
 
 
@@ -127,7 +148,7 @@ def run():
     faults = []
     with new_stores() as stores:
         for database, new in stores.items():
-            got = apart(soak, new(), REPLICAS[database])
+            got = apart(soak, new(), REPLICAS[database], False)
             unfinished = got["pending"] + got["running"] + got["cancelled"] + got["skipped"]
             yield Figure(
                 f"{got['kills']} SIGKILLs, {database}, {REPLICAS[database]} at work",
@@ -137,5 +158,12 @@ def run():
             )
             is_faulty = got["lost"] or got["out of order"] or got["dead"] or unfinished
             if is_faulty or not got["accepted"] or got["completed"] != got["ran"]:
+                faults.append((database, got))
+            got = apart(soak, new(), REPLICAS[database], True)
+            yield Figure(
+                f"{got['kills']} SIGKILLs, {database}, trees of runs",
+                f"{got['summary']}; faults: {got['faults'] or 'none'}",
+            )
+            if got["faults"]:
                 faults.append((database, got))
     assert not faults, faults

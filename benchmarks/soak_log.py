@@ -7,7 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 
-class Journal:
+class Log:
     """Each line is one `write` to the file's end, so it outlasts a kill and has a true order."""
 
     def __init__(self, path):
@@ -17,11 +17,15 @@ class Journal:
         os.write(self._descriptor, json.dumps([what, worker, key, number]).encode() + b"\n")
 
 
+def lines_in(path):
+    return map(json.loads, Path(path).read_text().splitlines())
+
+
 def check(path):
     """Counts from the lines `accepted`, `start`, `end` and `killed`. A key's numbers only grow."""
     accepted, ended, starts, kills, kills_in_flight = set(), set(), 0, 0, 0
     in_flight, steps = defaultdict(set), defaultdict(list)
-    for what, worker, key, number in map(json.loads, Path(path).read_text().splitlines()):
+    for what, worker, key, number in lines_in(path):
         if what == "accepted":
             accepted.add((key, number))
         elif what == "killed":
