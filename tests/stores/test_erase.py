@@ -18,6 +18,8 @@ from trio_ambient import (
     Event,
     FailRun,
     FunctionAgent,
+    FunctionCall,
+    FunctionTool,
     LlmAgent,
     Tenants,
     Throttle,
@@ -197,6 +199,42 @@ async def test_an_agent_with_one_user_loses_even_its_runs_that_never_began(locat
                 await ambient.submit({"who": name, "do": "nothing"}, delay=60)
         assert await erase(store, user_id=ANN) == Erased(2, 1)
         assert holders_of(location, ANN) == [] and len(await store.runs()) == 2
+
+
+@pytest.mark.parametrize("waits_in", ["a tool", "an approval"])
+async def test_another_run_in_a_shared_session_goes_on_without_what_was_erased(location, waits_in):
+    erased, looked_up, requests = trio.Event(), [], []
+
+    async def look_up():
+        """Look an order up."""
+        looked_up.append(current_run().attempt)
+        await erased.wait()
+
+    async def reply(request):
+        requests.append(str(request.contents))
+        last = request.contents[-1].parts[-1]
+        return FunctionCall("look_up", {}) if BOB in (last.text or "") else "done"
+
+    tool = FunctionTool(look_up, needs_approval=waits_in == "an approval")
+    agent = LlmAgent("a", ScriptedModel(*[reply] * 5), tools=[tool])
+    async with open_store(location) as store:
+        ambient = AmbientAgent.from_agent(agent, store=store, session="all", key=who)
+        async with serving(ambient):
+            await result_of(await ambient.submit({"who": ANN}))
+            bobs = await ambient.submit({"who": BOB})
+            if waits_in == "a tool":
+                await until(lambda: looked_up)
+            else:
+                await status_is(bobs, "suspended")
+            assert ANN in requests[-1]
+            assert await erase(store, key=ANN) == Erased(1, 1)
+            erased.set()
+            for approval in await ambient.approvals():
+                await approval.approve()
+            assert await result_of(bobs) == "done"
+            assert set(looked_up) == {1} and ANN not in requests[-1]
+            assert len(requests) == 3  # so the model was not asked for the call again
+            assert holders_of(location, ANN) == []
 
 
 class Orders:

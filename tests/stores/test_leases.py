@@ -188,9 +188,7 @@ async def test_a_clock_that_was_a_year_ahead_leaves_no_wait_behind(location):
 
 
 @pytest.mark.parametrize("name", [None, "shared"])
-async def test_a_budget_that_was_spent_a_year_ahead_counts_from_the_right_time(
-    location, name, mock_clock
-):
+async def test_a_budget_spent_a_year_ahead_counts_from_the_right_time(location, name, mock_clock):
     mock_clock.rate = 1
     clock, year = MockWallClock(), 365 * 86_400
     for jumps in ([year], [-year, 3601]):

@@ -5,16 +5,20 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from ...events import wire
+from ...events import Event, wire
 from ...queue.records import PER_TRIGGER_PREFIX
-from ...sessions.session import USER
+from ...queue.states import Ending, Outcome
+from ...run.parts import run_under_way
+from ...sessions.session import USER, Owner, Session
 from ...sessions.users import session_user, tenant_and_user
 from ..database import Database
 from ..drivers.driver import Row, Transaction
+from ..queue.changes import QueueChange
 from ..queue.erasures import Match
-from ..session_rows import state_entry, state_owner
+from ..queue.rows import QueueName
+from ..session_rows import Append, Target, append_all, create_all, state_entry, state_owner
 from ..text import MAX_NAME, name, readable
-from .paging import pages, scan
+from .paging import in_queue, pages, scan
 from .runs import FoundRun
 
 _DELETED_AT_ONCE = 32
@@ -28,6 +32,17 @@ _SET_USER_STATE = f"""
 SELECT ref, body FROM ambient_events WHERE ref $in_list AND body LIKE '%"{USER}%'
 """
 _DELETE_STATE = "DELETE FROM ambient_state WHERE owner = ?"
+_LAST_USERS = """
+SELECT ref, trigger_seq, trigger_lease FROM ambient_sessions WHERE ref $in_list $for_update
+"""
+_UNFINISHED_TURNS = """
+SELECT ref, position, body FROM ambient_events WHERE ref $in_list
+    AND (SELECT finished_at IS NULL FROM ambient_runs WHERE id = invocation LIMIT 1)
+"""
+_LEASES = "SELECT number, lease, queue, id FROM ambient_runs WHERE number $in_list"
+
+_Outcome = tuple[int, list[tuple[int, QueueName]]]
+"""How many sessions were deleted, and each that was not with the queue of the run that holds it."""
 
 
 async def delete_used_by(database: Database, runs: Sequence[FoundRun]) -> int:
@@ -102,15 +117,52 @@ def _is_cut_short_from(match: Match, owner: str, app_name: str, start_of_user: s
 
 
 async def _delete(database: Database, refs: Sequence[int]) -> int:
-    deleted = 0
+    caller = run_under_way()
+    caller_id, deleted = caller.id if caller else None, 0
     for page in pages(refs, _DELETED_AT_ONCE):
-        deleted += await database.run(partial(_delete_some, list(page)))
+        count, held = await database.run(partial(_delete_unless_held, list(page), caller_id))
+        deleted += count
+        while held:
+            ref, queue = held.pop()
+            count, moved = await in_queue(database, queue, _take_from_holder, ref, caller_id)
+            deleted, held = deleted + count, held + moved
     return deleted
 
 
-def _delete_some(refs: list[int], tx: Transaction) -> int:
+def _delete_unless_held(refs: list[int], caller_id: str | None, tx: Transaction) -> _Outcome:
+    held = _holders(tx, refs, caller_id)
+    deleted = _delete_rows(tx, [ref for ref in refs if ref not in held])
+    return deleted, [(ref, queue) for ref, (_, queue) in held.items()]
+
+
+def _take_from_holder(change: QueueChange, ref: int, caller_id: str | None) -> _Outcome:
+    """Another run's attempt has read the session, and would fail or repeat what it read. So it
+    loses its lease, and starts again as after a shutdown."""
+    for number, queue in _holders(change.tx, [ref], caller_id).values():
+        if queue != change.queue:
+            return 0, [(ref, queue)]
+        for run in change.table.load([number]):
+            change.scheduler.finish_attempt(run, Ending(Outcome.CANCELLED), change.now)
+    return _delete_rows(change.tx, [ref]), []
+
+
+def _holders(
+    tx: Transaction, refs: list[int], caller_id: str | None
+) -> dict[int, tuple[int, QueueName]]:
+    """The run that is using each of these sessions, if any, and its queue."""
+    last_used = tx.all(_LAST_USERS, refs)
+    runs = tx.all(_LEASES, [number for _, number, _ in last_used if number is not None])
+    queues = {(n, lease): queue for n, lease, queue, id in runs if id != caller_id}
+    return {
+        ref: (number, QueueName(readable(queues[number, lease])))
+        for ref, number, lease in last_used
+        if lease is not None and (number, lease) in queues
+    }
+
+
+def _delete_rows(tx: Transaction, refs: list[int]) -> int:
     """With each goes what it last wrote to ``user:`` state, though its user may stay."""
-    found = tx.all(f"{_SESSIONS} WHERE ref $in_list $for_update", refs)
+    found = tx.all(f"{_SESSIONS} WHERE ref $in_list", refs)
     addresses = {ref: tuple(json.loads(address)) for ref, address in found}
     written = {
         (state_owner(addresses[ref][:2]), name(key), state_entry(key, value))
@@ -120,8 +172,25 @@ def _delete_some(refs: list[int], tx: Transaction) -> int:
     }
     tx.run_each(f"{_DELETE_STATE} AND name = ? AND entry = ?", sorted(written))
     _delete_state([(state_owner(address),) for address in addresses.values()], tx)
+    unfinished = sorted(tx.all(_UNFINISHED_TURNS, list(addresses)))
     tx.run("DELETE FROM ambient_sessions WHERE ref $in_list", refs)
+    _keep_turns(tx, [(addresses[ref], wire.loads(body)) for ref, _, body in unfinished])
     return len(found)
+
+
+def _keep_turns(tx: Transaction, events: Sequence[tuple[Owner, Event]]) -> None:
+    """In a new session. Without its turn so far, an open run would call its tools again."""
+    appends = [
+        Append(Session(address[0], address[1], address[2]), event, None)
+        for address, event in events
+        if "compaction" not in event.actions.extra  # a summary of the earlier turns
+    ]
+    for each in appends:  # `app:` state has not been deleted, and may be newer
+        app = state_owner(each.address[:1])
+        each.state = {key: entry for key, entry in each.state.items() if key[0] != app}
+    if appends:
+        create_all(tx, [Target(address, None) for address in {each.address for each in appends}])
+        append_all(tx, appends)
 
 
 def _delete_state(owners: Sequence[Row], tx: Transaction) -> None:
