@@ -184,6 +184,12 @@ CASES = {
         '<td style="font-size:0px">f<b style="font-size:14px">g</b></td>',
         "b\nd g",
     ),
+    "a style sheet as editors write them": html(
+        "<style><!--\n@charset 'utf-8'; /* preview */ span.a, DIV#b {display:none} --></style>"
+        '<style>.c { /* never */ display:none }</style><span class="a">a</span><p class="a">b</p>'
+        '<div id="b">c</div><p class="c">d</p>',
+        "b",
+    ),
     "a joiner within a word": html("می\u200cروم", "می\u200cروم"),
     "undeclared utf-8": (
         "From: Zoë <z@example.com>\nSubject: café\n\nnaïve".encode(),

@@ -5,9 +5,9 @@ import pytest
 import trio
 import trio.testing
 
-from tests.harness import until
+from tests.harness import until, until_totals
 from tests.postgres import free_port
-from trio_ambient import AmbientAgent, FailRun
+from trio_ambient import AmbientAgent, FailRun, current_run
 from trio_ambient.testing import check_event_source, sweep_cancellation
 
 from .helpers import Collector, collecting, start_error
@@ -290,3 +290,32 @@ async def test_a_run_that_ends_early_in_a_drain_is_acknowledged(stream):
         await trio.testing.wait_all_tasks_blocked()
         may_end.set()
     assert (await stream.call("xpending", "g")).pending == 0
+
+
+@pytest.mark.parametrize("timeout", [0.05, 30])
+async def test_an_entry_whose_run_a_drain_cancels_is_not_acknowledged(stream, timeout):
+    async def undo(_):
+        await trio.sleep(0.2)
+
+    async def handle(trigger):
+        await current_run().step("book", trio.sleep, 0, undo=undo if trigger.payload["n"] else None)
+        await current_run().sleep("a day", 86_400)
+
+    await stream.add("", 1)
+    ambient = AmbientAgent.from_handler(handle, stream.source())
+    async with trio.open_nursery() as nursery:
+        await nursery.start(ambient.run)
+        await until_totals(ambient.inspector, suspended=2)
+        await ambient.drain(timeout)
+    assert (await stream.call("xpending", "g")).pending == 2
+
+
+async def test_entries_that_are_trimmed_before_the_group_has_read_any_are_logged(stream, caplog):
+    async with collecting(stream.source()):
+        pass
+    *_, kept = await stream.add(1, 2, 3)
+    async with stream.redis.client() as client:
+        await client.xtrim(stream.key, trim_strategy=b"MAXLEN", threshold=1)
+    async with collecting(stream.source()) as got:
+        await until(lambda: got.ids == [kept])
+    assert caplog.text.count("2 entries after 0-0 were trimmed") == 1

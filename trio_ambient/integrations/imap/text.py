@@ -19,6 +19,8 @@ _PADDING = re.compile(
     # Tag characters spell out ASCII that nobody sees. Only a region's flag needs them.
     "|(?<![\U0001f3f4\U000e0020-\U000e007f])[\U000e0020-\U000e007f]+"
 )
+_CSS_COMMENT = re.compile(r"/\*.*?(?:\*/|\Z)|<!--|-->", re.DOTALL)
+_TAG = re.compile(r"^\w+")
 _ZERO = re.compile(r"[0.]+(px|pt|r?em|%)?")
 
 
@@ -61,7 +63,8 @@ class _TextCollector(HTMLParser):
             return
         parent, named = self._open[-1], {name: value or "" for name, value in attrs}
         style = _declarations(named.get("style", ""))
-        selectors = [f"#{named.get('id')}", *(f".{c}" for c in named.get("class", "").split())]
+        marks = [f"#{named.get('id')}", *(f".{c}" for c in named.get("class", "").split())]
+        selectors = [*marks, *(tag + mark for mark in marks)]
         hidden = parent.hidden or tag in _NEVER_SHOWN or "hidden" in named or _hides(style)
         hidden = hidden or not self._hidden_selectors.isdisjoint(selectors)
         size = style.get("font-size")
@@ -90,12 +93,13 @@ class _TextCollector(HTMLParser):
     def _read_style_sheet(self, css: str) -> None:
         """Note the classes and ids that it hides. Rules under ``@media`` hide on some screens."""
         depth, selectors = 0, ""
-        for text, brace in re.findall(r"([^{}]*)([{}]|$)", css):
+        for text, brace in re.findall(r"([^{}]*)([{}]|$)", _CSS_COMMENT.sub(" ", css)):
             if brace == "{":
-                depth, selectors = depth + 1, text
+                depth, selectors = depth + 1, text.rpartition(";")[2]  # after any `@import ...;`
             elif brace == "}":
                 if depth == 1 and _hides(_declarations(text)):
-                    self._hidden_selectors.update(map(str.strip, selectors.split(",")))
+                    for selector in map(str.strip, selectors.split(",")):
+                        self._hidden_selectors.add(_TAG.sub(lambda tag: tag[0].lower(), selector))
                 depth -= 1
 
     def _separate(self, tag: str) -> None:

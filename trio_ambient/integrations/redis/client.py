@@ -188,9 +188,10 @@ class Consumer:
             stream: Any = await self._client.xinfo_stream(self._stream)
             groups: Any = await self._client.xinfo_groups(self._stream)
             for group in groups:
-                if group[b"name"] == self._group.encode() and group[b"entries-read"] is not None:
-                    unread = stream["entries-added"] - stream["length"] - group[b"entries-read"]
-                    return max(0, unread), group[b"last-delivered-id"].decode()
+                last = group[b"last-delivered-id"]
+                read = 0 if last == FIRST_ID else group[b"entries-read"]  # not counted until a read
+                if group[b"name"] == self._group.encode() and read is not None:
+                    return max(0, stream["entries-added"] - stream["length"] - read), last.decode()
         return 0, ""
 
     async def delete_idle_consumers(self, idle: float) -> None:
