@@ -41,6 +41,9 @@ class NothingSeen:
     async def update(self, entries: Mapping[str, Any]) -> None:
         await trio.lowlevel.checkpoint()
 
+    async def forgotten_before(self) -> None:
+        await trio.lowlevel.checkpoint()
+
 
 class CursorSource(EventSource):
     """A source whose position is in the user's cursor, or else in a store's, or else in memory."""

@@ -48,6 +48,12 @@ class SeenItems(Protocol):
         If cancelled, a long update may have been made in part, from its start.
         """
 
+    async def forgotten_before(self) -> datetime | None:
+        """If the source has runs already: the time before which its triggers' ids may have expired.
+
+        Cancelling changes nothing.
+        """
+
 
 class SourceStorage(Protocol):
     """What an ambient agent's store offers to its sources, through ``use_store``."""

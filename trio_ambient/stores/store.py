@@ -267,7 +267,7 @@ class QueueStorage:
         return self._store.watermark(f"{self._queue.name}/{name}")
 
     def seen(self, name: str) -> StoreSeenItems:
-        return StoreSeenItems(self._store._database, f"{self._queue.name}/{name}")
+        return StoreSeenItems(self._store._database, self._queue.name, name, self._store._retention)
 
     @property
     def files(self) -> Sequence[Path]:

@@ -3,6 +3,7 @@
 import sqlite3
 import sys
 from contextlib import asynccontextmanager, closing
+from datetime import UTC, datetime, timedelta
 from itertools import count
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import trio
 
 from tests.harness import until
 from tests.queues import serving
-from trio_ambient import AmbientAgent, FileWatchTrigger
+from trio_ambient import AmbientAgent, FileWatchTrigger, open_store
 
 from .helpers import watching, write
 
@@ -62,6 +63,25 @@ async def test_what_changed_during_a_stop_is_reported_once(location, tmp_path):
         ]
     async with running(root, location, polling=True) as changes:
         assert await changes() == []
+
+
+async def test_an_upgrade_repeats_no_file_whose_run_has_expired(location, tmp_path, caplog):
+    root, ahead = tmp_path / "inbox", timedelta()
+    write(root / "old")
+    await trio.sleep(0.02)  # file times move in steps
+    async with open_store(location, clock=lambda: datetime.now(UTC) + ahead) as store:
+        async with running(root, store, existing=True, name="w") as changes:
+            assert await changes() == [("created", "old")]
+        # What release 0.2 leaves: no record of files, and runs only for those of the last week.
+        await store._database.run(lambda tx: tx.run("DELETE FROM ambient_seen"))
+        expire = "UPDATE ambient_run_triggers SET id = 'expired' WHERE run = 1"
+        await store._database.run(lambda tx: tx.run(expire))
+        await trio.sleep(0.02)
+        write(root / "new")
+        ahead = timedelta(days=8)
+        async with running(root, store, existing=True, name="w") as changes:
+            assert await changes() == [("created", "new")]
+    assert "files that last changed before" in caplog.text
 
 
 async def test_a_folder_that_leaves_and_returns_across_restarts(tmp_path):

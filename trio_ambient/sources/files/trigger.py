@@ -104,6 +104,8 @@ class FileWatchTrigger(EventSource):
         With a store, the next run reports the files that were still settling.
         """
         seen, self._seen = self._seen, NothingSeen()
+        # Asked first, so that the runs of a replica that has just made its first start don't count.
+        forgotten_before = await seen.forgotten_before() if self._existing else None
         stored = await seen.read_all()
         tree = await trio.to_thread.run_sync(Tree, self.path, self._selection, self._stores_files)
         notifications = Notifications(tree)
@@ -112,7 +114,7 @@ class FileWatchTrigger(EventSource):
             if not self._polling:
                 # Listen before the first scan, or a change between the two would be missed.
                 await nursery.start(notifications.listen)
-            await seen.update(await watch.first_scan(stored, existing=self._existing))
+            await seen.update(await watch.first_scan(stored, self._existing, forgotten_before))
             del stored
             task_status.started()
             await watch.follow(partial(self._deliver_change, deliver, seen))

@@ -1,7 +1,9 @@
 """One run of a watch: check notified paths, scan now and then, and report what has settled."""
 
+import logging
 import time
 from collections.abc import Awaitable, Callable
+from datetime import datetime
 from math import inf
 from typing import Any, TypeVar
 
@@ -11,6 +13,8 @@ from .notifications import Notifications
 from .selection import Selection
 from .tracker import SELECTION, Change, ChangeTracker
 from .tree import Tree, Versions
+
+logger = logging.getLogger("trio_ambient.triggers.files")
 
 POLL_SECONDS = 0.25  # between scans where there are no notifications, so nothing to wait on
 AFTER_NOTIFICATION_SECONDS = 2.0  # some get lost in a burst, so a scan follows them
@@ -34,12 +38,14 @@ class Watch:
         self._being_written: set[str] = set()
         self._writers_listed_at, self._writers_rest = -inf, 0.0
 
-    async def first_scan(self, stored: dict[str, Any], *, existing: bool) -> dict[str, Any]:
+    async def first_scan(
+        self, stored: dict[str, Any], existing: bool, forgotten_before: datetime | None
+    ) -> dict[str, Any]:
         """Compare the folder with what was stored, and give the entries to store now.
 
         Cancellation stops the scan between files.
         """
-        return await self._in_thread(self._first_scan, stored, existing)
+        return await self._in_thread(self._first_scan, stored, existing, forgotten_before)
 
     async def follow(self, report: Callable[[Change], Awaitable[None]]) -> None:
         """Report changes until cancelled."""
@@ -84,7 +90,9 @@ class Watch:
     def _scan(self) -> None:
         self._observe(self._timed_scan())
 
-    def _first_scan(self, stored: dict[str, Any], existing: bool) -> dict[str, Any]:
+    def _first_scan(
+        self, stored: dict[str, Any], existing: bool, forgotten_before: datetime | None
+    ) -> dict[str, Any]:
         selection, earlier = self._tree.selection, stored.get(SELECTION)
         entries: dict[str, Any] = {}
         if earlier == selection.arguments:
@@ -95,7 +103,10 @@ class Watch:
             entries = dict.fromkeys(stored)  # left by a first start that was interrupted
         was_watched = (lambda path: False) if earlier is None else Selection(*earlier).covers
         found = self._timed_scan()
-        entries |= self._tracker.adopt(found, lambda path: existing or was_watched(path))
+        old = _handled_before(found, forgotten_before) if earlier is None else set()
+        entries |= self._tracker.adopt(
+            found, lambda path: (existing and path not in old) or was_watched(path)
+        )
         self._observe(found)
         if earlier != selection.arguments:
             entries[SELECTION] = selection.arguments
@@ -129,3 +140,17 @@ class Watch:
         changed.sort(key=lambda item: (item[1].modified_ns if item[1] else 0, item[0]))
         for path, version in changed:
             self._tracker.observe(path, version, now)
+
+
+def _handled_before(found: Versions, moment: datetime | None) -> set[str]:
+    """Release 0.2 stored only runs, so a watch that it ran has no record of its older files."""
+    if moment is None:
+        return set()
+    limit = moment.timestamp() * 1e9
+    if old := {path for path, version in found.items() if version and version.changed_ns < limit}:
+        logger.warning(
+            "%d files that last changed before %s are taken as handled, since this watch ran "
+            "before its store kept track of files. To report them, give the watch a new `name`",
+            *(len(old), f"{moment:%Y-%m-%d %H:%M:%S %Z}"),
+        )
+    return old
