@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import socket
+from dataclasses import dataclass
 from pathlib import Path
 
 from .recorder import recorder
@@ -15,6 +16,33 @@ PATH = "/apps/bench/trigger/pubsub"
 def _handle(payload):
     recorder.reached(payload["message"])
     recorder.completed += 1
+
+
+@dataclass
+class Message:
+    data: str
+    attributes: dict[str, str]
+    messageId: str
+
+
+@dataclass
+class Push:
+    message: Message
+    subscription: str
+
+
+def typed(port, engine):
+    import trio
+
+    import trio_ambient as ta
+
+    async def handler(trigger, agent):
+        recorder.reached(vars(trigger.payload.message))
+        recorder.completed += 1
+
+    hook = ta.WebhookTrigger(port, PATH, engine=engine)
+    recorder.listen()
+    trio.run(ta.AmbientAgent(None, hook, handler=handler, payload=Push).run)
 
 
 def ours(port, engine, with_runner, takes=0):

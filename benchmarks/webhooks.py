@@ -20,11 +20,13 @@ def _rate(name, server):
 def run():
     contenders = {
         "no-op handler, Hypercorn": (servers.ours, "hypercorn", False),
+        "payload=, Hypercorn": (servers.typed, "hypercorn"),
         "bare Hypercorn": (servers.bare_hypercorn,),
         "Runner, Hypercorn": (servers.ours, "hypercorn", True),
         "google-adk": (servers.google_adk,),
         "Runner, httptools": (servers.ours, "httptools", True),
         "no-op handler, httptools": (servers.ours, "httptools", False),
+        "payload=, httptools": (servers.typed, "httptools"),
         "FastAPI, uvloop, queue": (servers.fastapi_queue,),
     }
     with ExitStack() as stack:
@@ -39,6 +41,8 @@ def run():
         ("Runner, Hypercorn", "google-adk", 4.5),
         ("Runner, httptools", "google-adk", 11),
         ("no-op handler, httptools", "FastAPI, uvloop, queue", 1.3),
+        ("payload=, Hypercorn", "no-op handler, Hypercorn", 0.8),
+        ("payload=, httptools", "no-op handler, httptools", 0.8),
     ]:
         yield Ratio(f"webhook to {ours}", got[ours], peer, got[peer], target)
         work = f"webhook to {ours}: processor time for each"

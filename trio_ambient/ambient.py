@@ -3,9 +3,9 @@
 import enum
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from contextlib import asynccontextmanager, nullcontext
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial, wraps
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 import trio
 
@@ -29,7 +29,7 @@ from .run.approval import Approval, as_approval
 from .run.asking import OnApproval
 from .run.children import Target
 from .run.follow_ups import put_once, put_unclassified, run_to_submit
-from .run.handle import RunHandle
+from .run.handle import RunHandle, giving
 from .run.intake import Intake, checked_due, put_all
 from .run.outputs import RunOutput
 from .run.parts import run_under_way
@@ -43,7 +43,7 @@ from .stores import StoreQueue
 from .stores.queue_names import code_of, working_on
 from .stores.store import QueueStorage, StoreOrLocation, queue_of
 from .usage import Budget
-from .values import return_type
+from .values import check_kind, in_seconds, in_seconds_if_any
 from .worker.attempts import RunWrapper, Work
 from .worker.dead_letters import OnDead
 from .worker.metering import spending_from
@@ -54,9 +54,22 @@ from .worker.turns import (
     RunnerTriggerConfig,
     TriggerSessionPolicy,
     handler_work,
+    result_type_of,
     source_and_payload,
 )
 from .worker.worker import Settings, Worker, wait_until_all_are_idle
+
+if TYPE_CHECKING:
+    import typing_extensions
+    from typing_extensions import TypeForm
+
+    Payload = typing_extensions.TypeVar("Payload", default=Any)
+else:
+    Payload = TypeVar("Payload")
+
+Handler = (
+    Callable[[TriggerEvent[Payload]], Any] | Callable[[tuple[TriggerEvent[Payload], ...]], Any]
+)
 
 _DEFAULT_CONFIG = RunnerTriggerConfig(DEFAULT_USER)
 
@@ -79,6 +92,8 @@ class AmbientAgent:
         invoker: Gets each trigger as a turn. Usually a ``Runner``.
         config: The user, session and message of each such turn.
         handler: An async function or generator, called as ``handler(trigger, agent)``.
+        payload: The class, or union of classes, that every payload must fit. The handler and the
+            functions below are given an instance of it.
         max_concurrent_triggers: How many runs may be under way, or a limiter to share.
         max_pending: How many runs may wait before senders must: 256 in memory. A store's queue has
             its ``max_backlog`` as well.
@@ -115,23 +130,24 @@ class AmbientAgent:
         invoker: AgentInvoker | None = None,
         config: RunnerTriggerConfig = _DEFAULT_CONFIG,
         handler: Callable[[Any, Any], Any] | None = None,
+        payload: Any = None,
         max_concurrent_triggers: int | trio.CapacityLimiter = 4,
         max_pending: int | None = None,
         max_pending_bytes: int | None = None,
         max_remembered: int = MAX_REMEMBERED,
-        timeout: float | None = None,
+        timeout: float | timedelta | None = None,
         retry: Retry | None = None,
         store: StoreOrLocation | None = None,
         queue: StoreQueue | None = None,
         accept: Callable[[TriggerEvent], object] | None = None,
         key: KeyFunction | None = None,
         when_busy: WhenBusy = WhenBusy.QUEUE,
-        debounce: float | None = None,
-        max_debounce: float | None = None,
+        debounce: float | timedelta | None = None,
+        max_debounce: float | timedelta | None = None,
         version: Callable[[TriggerEvent], Any] | None = None,
         throttle: Throttle | None = None,
         batch: Batch | None = None,
-        priority: Callable[[TriggerEvent], float] | None = None,
+        priority: Callable[[TriggerEvent], float | timedelta] | None = None,
         tenants: Tenants | None = None,
         budget: Budget | None = None,
         on_approval: OnApproval | None = None,
@@ -147,6 +163,9 @@ class AmbientAgent:
             raise ValueError(f"name must be a text that is not empty, not {name!r}")
         if invoker is not None and handler is not None:
             raise ValueError("pass `invoker` or `handler`, not both")
+        if payload not in (None, Any):
+            check_kind(payload, "payload")
+        timeout = in_seconds_if_any(timeout)
         checks.check_bounds(
             max_concurrent_triggers, timeout, max_pending, max_remembered, max_pending_bytes
         )
@@ -213,6 +232,7 @@ class AmbientAgent:
         may_answer = invoker is not None and flow.compares_triggers
         classifier = Classifier(
             flow=flow,
+            payload=Any if payload is None else payload,
             accept=accept,
             key=key,
             session=config.session_policy.session_of,
@@ -238,9 +258,9 @@ class AmbientAgent:
             intake_only=intake_only,
             on_approval=on_approval,
             on_dead=on_dead,
-            result_type=Any if handler is None else return_type(handler),
+            result_type=Any if handler is None else result_type_of(handler),
         )
-        self._target = Target(self._queue, self._settings.result_type)
+        self._target = Target(self._queue, classifier.payload, self._settings.result_type)
         self._invoker = invoker
         self._code = code_of(handler or self.agent or invoker)
         self._counters = Counters()
@@ -253,14 +273,15 @@ class AmbientAgent:
     @classmethod
     def from_handler(
         cls,
-        fn: Callable[[Any], Any],
+        fn: Handler[Payload],
         sources: Sources = (),
         *,
+        payload: "TypeForm[Payload]" = Any,
         store: StoreOrLocation | None = None,
         name: str | None = None,
         **options: Unpack[Options],
     ) -> Self:
-        """Runs ``await fn(trigger)``. What that returns, any JSON value, is the run's result.
+        """Runs ``await fn(trigger)``. What that returns, any value, is the run's result.
 
         ``store`` is an open ``Store``, or a location that ``run`` opens and closes. It supplies the
         queue, which has this ``name``, and the watermark or cursor of any source that has none.
@@ -273,7 +294,9 @@ class AmbientAgent:
         if is_unnamed := name is None:
             name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
         handler = wraps(fn)(lambda trigger, agent: fn(trigger))
-        ambient = cls(None, sources, handler=handler, store=store, name=name, **options)
+        ambient = cls(
+            None, sources, handler=handler, payload=payload, store=store, name=name, **options
+        )
         if is_unnamed and isinstance(ambient._queue, StoreQueue) and options.get("queue") is None:
             ambient._queue = ambient._queue._named_after(fn)
         return ambient
@@ -284,6 +307,7 @@ class AmbientAgent:
         agent: Agent | AgentInvoker,
         sources: Sources = (),
         *,
+        payload: Any = None,
         store: StoreOrLocation | None = None,
         name: str | None = None,
         session: str | KeyFunction | None = None,
@@ -312,7 +336,16 @@ class AmbientAgent:
         else:
             policy = TriggerSessionPolicy(session)
         config = RunnerTriggerConfig(user_id, session_policy=policy, prompt=prompt)
-        return cls(None, sources, invoker=agent, config=config, store=store, name=name, **options)
+        return cls(
+            None,
+            sources,
+            invoker=agent,
+            config=config,
+            payload=payload,
+            store=store,
+            name=name,
+            **options,
+        )
 
     def run(
         self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
@@ -334,18 +367,19 @@ class AmbientAgent:
         payload: Any,
         *,
         id: str | None = None,
-        delay: float | None = None,
+        delay: float | timedelta | None = None,
         at: datetime | None = None,
-        priority: float | None = None,
+        priority: float | timedelta | None = None,
     ) -> RunHandle:
         """Queue a run: now, in ``delay`` seconds, or ``at`` a time. Waits while the queue is full.
 
         A repeated ``id`` gives the first run's handle. ``priority`` is a head start in seconds.
+        A payload that does not fit ``payload=`` is a ``ValueError``.
         Without a store, raises ``IntakeClosed`` unless the agent is running and not draining.
         If cancelled, it queued nothing; with a store it may have, and an ``id`` absorbs a repeat.
         """
         due = checked_due(delay, at)
-        run = run_to_submit(self._queue.name, priority, payload, id)
+        run = run_to_submit(self._queue.name, priority, payload, id, self._target.payload_type)
         if self._worker is not None and run_under_way() is None:
             return await self._worker.submissions.put(run, due)
         return (await self._put_once([run], due))[0]
@@ -355,16 +389,18 @@ class AmbientAgent:
         payloads: Iterable[Any],
         *,
         ids: Iterable[str | None] | None = None,
-        delay: float | None = None,
+        delay: float | timedelta | None = None,
         at: datetime | None = None,
-        priority: float | None = None,
+        priority: float | timedelta | None = None,
     ) -> list[RunHandle]:
         """``submit`` each payload, in order, at far less cost than one call for each.
 
         ``ids`` has one id for each payload. If this is cancelled or raises, the first payloads may
         have been queued: pass ``ids`` to make a repeat harmless.
         """
-        make_run = partial(run_to_submit, self._queue.name, priority)
+        make_run = partial(
+            run_to_submit, self._queue.name, priority, kind=self._target.payload_type
+        )
         return await put_all(self._put_once, payloads, ids, checked_due(delay, at), make_run)
 
     async def signal(
@@ -384,7 +420,7 @@ class AmbientAgent:
 
     def handle(self, run_id: str) -> RunHandle:
         """An unknown id raises ``run.not_found`` when the handle is used."""
-        return RunHandle(self._queue, run_id)
+        return RunHandle(self._queue, run_id, self._target.result_type)
 
     async def approvals(self, *, limit: int = 50, run_id: str | None = None) -> list[Approval]:
         """The open approvals, oldest first. With ``run_id``, all that this run has asked for.
@@ -412,12 +448,12 @@ class AmbientAgent:
         """Undo ``pause``."""
         self._settings.gate.open()
 
-    def request_drain(self, timeout: float = 30.0) -> None:
+    def request_drain(self, timeout: float | timedelta = 30.0) -> None:
         """Close intake, stop the sources, let work finish, and at ``timeout`` cancel the rest.
 
         Before the first ``run`` has started, it makes that one return as soon as it does.
         """
-        if not timeout >= 0:
+        if not (timeout := in_seconds(timeout)) >= 0:
             raise ValueError(f"timeout cannot be negative, not {timeout!r}")
         if self._worker is not None:
             self._worker.drain(trio.current_time() + timeout)
@@ -425,7 +461,7 @@ class AmbientAgent:
         elif self._ended is not None or not self._has_run:
             self._early_drain = timeout
 
-    async def drain(self, timeout: float = 30.0) -> None:
+    async def drain(self, timeout: float | timedelta = 30.0) -> None:
         """``request_drain``, then wait for ``run`` to end. Cancelling stops only the wait."""
         self.request_drain(timeout)
         if self._ended is None:
@@ -515,7 +551,8 @@ class AmbientAgent:
         return run._host.queue if run is not None and run._host.owner is self else self._queue
 
     async def _put_once(self, runs: Sequence[RunState], due: Due) -> list[RunHandle]:
-        return await put_once(self._own_queue(), self._put_some, runs, due)
+        handles = await put_once(self._own_queue(), self._put_some, runs, due)
+        return giving(self._target.result_type, handles)
 
     async def _put_some(self, runs: Sequence[RunState], due: Due) -> list[RunHandle]:
         if (intake := self._intake()) is not None:
@@ -523,7 +560,7 @@ class AmbientAgent:
         return await put_unclassified(self._queue, runs, due)
 
 
-async def drain_all(ambients: Iterable[AmbientAgent], timeout: float = 30.0) -> None:
+async def drain_all(ambients: Iterable[AmbientAgent], timeout: float | timedelta = 30.0) -> None:
     """Drain several ambient agents, and wait for them.
 
     Each shuts the outside world out at once, but goes on taking what the others' runs hand it, by
@@ -532,7 +569,7 @@ async def drain_all(ambients: Iterable[AmbientAgent], timeout: float = 30.0) -> 
     """
     agents = list(ambients)
     workers = [agent._worker for agent in agents if agent._worker is not None]
-    began = trio.current_time()
+    began, timeout = trio.current_time(), in_seconds(timeout)
     try:
         await trio.lowlevel.checkpoint_if_cancelled()
         if len(workers) > 1 and timeout >= 0:

@@ -62,7 +62,7 @@ class Client:
         id: str | None = None,
         delay: float | timedelta | None = None,
         at: datetime | None = None,
-        priority: float | None = None,
+        priority: float | timedelta | None = None,
         connection: Any = None,
     ) -> str:
         """Queue a run, as ``StoreQueue.submit`` does, and give its id.
@@ -76,7 +76,7 @@ class Client:
                 ``Connection``. The run then exists only if that transaction commits.
         """
         name = _queue_name(queue)
-        due = checked_due(None if delay is None else seconds(delay, "delay"), at)
+        due = checked_due(delay, at)
         run = submitted_run(payload, id, priority)
         body = body_of(run.triggers[0])
 

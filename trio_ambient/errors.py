@@ -2,6 +2,7 @@
 
 import math
 import re
+from datetime import timedelta
 from typing import NamedTuple, TypeVar
 
 Error = TypeVar("Error", bound=BaseException)
@@ -41,7 +42,9 @@ class Defer(Exception):
 
     _origin: str | None = None  # the path of the part that it starts over, once that is known
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float | timedelta) -> None:
+        if isinstance(seconds, timedelta):
+            seconds = seconds.total_seconds()
         if not 0 <= seconds < math.inf:
             raise ValueError(f"a run is deferred for 0 or more seconds, not {seconds!r}")
         super().__init__(seconds)

@@ -1,6 +1,7 @@
 """``ambient.inspector``: one ambient agent's queue, alike in memory and in a store."""
 
 from collections.abc import Hashable
+from datetime import timedelta
 
 from .agents import AgentInvoker, Runner
 from .errors import AmbientError
@@ -102,7 +103,7 @@ class Inspector:
         """How many runs the queue has of each status."""
         return await self._queue.statistics()
 
-    async def throughput(self, seconds: float = 900.0) -> Throughput:
+    async def throughput(self, seconds: float | timedelta = 900.0) -> Throughput:
         """The runs that completed lately, as ``StoreQueue.throughput`` gives."""
         return await self._queue.throughput(seconds)
 

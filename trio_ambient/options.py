@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
 from typing import Any, TypedDict
 
 import trio
@@ -31,18 +32,18 @@ class Options(TypedDict, total=False):
     max_pending: int | None
     max_pending_bytes: int | None
     max_remembered: int
-    timeout: float | None
+    timeout: float | timedelta | None
     retry: Retry | None
     queue: StoreQueue | None
     accept: Callable[[TriggerEvent], object] | None
     key: KeyFunction | None
     when_busy: WhenBusy
-    debounce: float | None
-    max_debounce: float | None
+    debounce: float | timedelta | None
+    max_debounce: float | timedelta | None
     version: Callable[[TriggerEvent], Any] | None
     throttle: Throttle | None
     batch: Batch | None
-    priority: Callable[[TriggerEvent], float] | None
+    priority: Callable[[TriggerEvent], float | timedelta] | None
     tenants: Tenants | None
     budget: Budget | None
     on_approval: OnApproval | None

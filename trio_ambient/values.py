@@ -9,6 +9,7 @@ Messages name fields and types but never quote a value, which may be a secret.
 """
 
 import collections.abc
+import copy
 import dataclasses
 import inspect
 import json
@@ -70,6 +71,25 @@ def canonical(value: object) -> str:
     return _escape_surrogates(_encode_sorted(_as_data(value, "$", ())))
 
 
+def as_data(value: object) -> Any:
+    """``value`` as it comes back from JSON. Raises ``NotAValue``."""
+    return _decode(to_json(value))
+
+
+def copied(value: Any) -> Any:
+    """A copy that shares nothing changeable with ``value``, except objects such as locks."""
+    try:
+        return value if type(value) in _IMMUTABLE else _copy(value)
+    except RecursionError:  # it contains itself
+        return value
+
+
+def fields_of(value: object) -> list[Any]:
+    """What an attrs class, a dataclass or a pydantic model holds. Nothing, for any other object."""
+    kind: Any = type(value)
+    return [getattr(value, name, None) for name in _held_by(kind)]
+
+
 def from_json(text: str | bytes, kind: Any = Any) -> Any:
     """Parse ``text`` as a ``kind``. Raises a ``ValueError`` that names each field at fault."""
     text = (text if isinstance(text, str) else text.decode()).removeprefix("\ufeff")
@@ -93,12 +113,36 @@ def structure(data: Any, kind: Any) -> Any:
     raise ValueError("; ".join(problems))
 
 
+def check_kind(kind: Any, what: str) -> None:
+    """Raises ``TypeError`` now, for an annotation that nothing could be read as."""
+    try:
+        is_readable = _converter.get_structure_hook(kind) is not _unsupported
+    except Exception as error:  # such as a `NameError`, for a field's annotation
+        raise TypeError(f"{what} cannot be {kind!r}: {error}") from error
+    if not is_readable or kind is bytes:
+        raise TypeError(f"{what} must be a class that JSON can be read as, not {kind!r}")
+
+
+def name_of(kind: Any) -> str:
+    if _is_union(kind):
+        return " | ".join(map(name_of, get_args(kind)))
+    return getattr(kind, "__name__", None) or str(kind)
+
+
+def classes_in(kind: Any) -> set[Any]:
+    """All that an annotation is made of: ``list[A | B]`` has ``list``, ``A`` and ``B``."""
+    if _is_literal(kind):
+        return set(map(type, get_args(kind)))
+    inner = (classes_in(each) for each in get_args(kind) if not isinstance(each, list))
+    return (set() if _is_union(kind) else {get_origin(kind) or kind}).union(*inner)
+
+
 def return_type(fn: Callable[..., Any]) -> Any:
     """What awaiting ``fn(...)`` gives, by its annotation. ``Any`` if that cannot be told."""
-    while isinstance(fn, partial):
+    while isinstance(fn := inspect.unwrap(fn), partial):
         fn = fn.func
     if not inspect.isroutine(fn):
-        fn = getattr(fn, "__wrapped__", type(fn).__call__)
+        fn = type(fn).__call__
     function = getattr(fn, "__func__", fn)
     return _return_type_of(function) if inspect.isfunction(function) else Any
 
@@ -112,6 +156,15 @@ def seconds(duration: float | timedelta, what: str) -> float:
     if math.isnan(duration):
         raise ValueError(f"{what} must be seconds or a timedelta, not NaN")
     return float(duration)
+
+
+def in_seconds(duration: float | timedelta) -> float:
+    """Converts a ``timedelta``, and leaves anything else for the caller's own checks."""
+    return duration.total_seconds() if isinstance(duration, timedelta) else duration
+
+
+def in_seconds_if_any(duration: float | timedelta | None) -> float | None:
+    return None if duration is None else in_seconds(duration)
 
 
 @lru_cache(maxsize=1024)
@@ -154,7 +207,7 @@ def _simplify(value: Any) -> Any:
     if _is_model(type(value)):
         dump = partial(value.model_dump, by_alias=True, round_trip=True)
         return _with_sets_sorted(dump(mode="json"), dump(mode="python"))
-    if _is_record(record := value.__class__):
+    if _is_record(record := value.__class__) and not _is_resource(record):
         return {name: getattr(value, name) for name in _field_names(record)}
     raise TypeError
 
@@ -243,7 +296,48 @@ _encode_sorted = _encoder(sort_keys=True).encode
 _decode = json.JSONDecoder(parse_constant=_refuse_constant).decode
 
 
+# Copying.
+
+_IMMUTABLE = frozenset({str, int, float, bool, NoneType, bytes, datetime, date, Decimal, UUID})
+
+
+def _copy(value: Any) -> Any:
+    kind: Any = type(value)
+    if kind is dict or (kind is not list and isinstance(value, dict)):
+        new = value.copy() if kind is dict else copy.copy(value)
+        for key, item in value.items():
+            if type(item) not in _IMMUTABLE:
+                new[key] = _copy(item)
+        return new
+    if kind is list or kind is tuple:
+        items = [item if type(item) in _IMMUTABLE else _copy(item) for item in value]
+        return items if kind is list else tuple(items)
+    if kind is set:
+        return value.copy()
+    if not (names := _held_by(kind)):
+        return value
+    new = copy.copy(value)
+    for name in names:
+        if type(item := getattr(value, name, None)) not in _IMMUTABLE:
+            object.__setattr__(new, name, _copy(item))  # it may be frozen
+    return new
+
+
 # The kinds of classes.
+
+
+@lru_cache(maxsize=1024)
+def _held_by(kind: Any) -> tuple[str, ...]:
+    if _is_model(kind):
+        return tuple(kind.model_fields)
+    return _field_names(kind) if _is_record(kind) and not _is_resource(kind) else ()
+
+
+@lru_cache(maxsize=1024)
+def _is_resource(record: Any) -> bool:
+    """It has an identity and private fields, as Trio's events and channels do."""
+    fields = attrs.fields(record) if attrs.has(record) else dataclasses.fields(record)
+    return record.__eq__ is object.__eq__ and any(each.name.startswith("_") for each in fields)
 
 
 def _is_model(kind: Any) -> bool:

@@ -303,8 +303,8 @@ async def test_a_dead_letter_goes_to_the_back_of_its_line_or_is_discarded(worker
 
 async def test_what_json_cannot_hold_is_refused_by_name(worker):
     async with worker(Script()) as ambient:
-        with pytest.raises(AmbientError, match=r"payload of trigger 'x'.*set"):
-            await ambient.send({1, 2}, id="x")
+        with pytest.raises(AmbientError, match=r"payload of trigger 'x'.*object"):
+            await ambient.send(object(), id="x")
         session = await ambient.store.sessions.create("app", "u", "s")
         with pytest.raises(AmbientError, match="output"):
             await ambient.store.sessions.append(session, Event(output=object()))

@@ -38,7 +38,9 @@ def _local(moment: datetime) -> str:
 
 
 def _row(run: RunRecord) -> list[object]:
-    error = run.failures[-1].error[:60] if run.failures else ""
+    error = run.failures[-1].error if run.failures else ""
+    if run.status == "completed" and run.note:  # its result was not kept
+        error = run.note
     sources = dict.fromkeys(trigger.source for trigger in run.triggers)
     return [
         run.number,
@@ -50,7 +52,7 @@ def _row(run: RunRecord) -> list[object]:
         run.trigger.id,
         run.id,
         run.waiting_for or "",
-        error,
+        error[:60],
     ]
 
 

@@ -6,11 +6,13 @@ import math
 import threading
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from datetime import timedelta
 from typing import Any, TypeVar, TypeVarTuple
 
 import trio
 
 from ..errors import AmbientError
+from ..values import in_seconds
 
 __all__ = ["AsyncioBridge"]
 
@@ -29,9 +31,12 @@ class AsyncioBridge:
     """
 
     def __init__(
-        self, *, grace: float = 5.0, on_stop: Callable[[], Awaitable[object]] | None = None
+        self,
+        *,
+        grace: float | timedelta = 5.0,
+        on_stop: Callable[[], Awaitable[object]] | None = None,
     ) -> None:
-        self._grace = grace
+        self._grace = in_seconds(grace)
         self._on_stop = on_stop
         self._thread: _LoopThread | None = None
         self._users = 0

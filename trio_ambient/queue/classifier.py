@@ -4,7 +4,7 @@ import json
 import logging
 import math
 from collections.abc import Callable, Hashable
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 import attrs
@@ -13,6 +13,7 @@ from .._callbacks import check_not_async, plain_result
 from ..errors import describe_error
 from ..events import TriggerEvent
 from .flow import Flow
+from .payloads import BadPayload, Unreadable, as_kind
 from .signals import checked_signal
 from .states import RunState
 from .statistics import describe
@@ -35,6 +36,7 @@ class Classifier:
     """Decides whether a trigger runs, and under which key, session, tenant and priority."""
 
     flow: Flow = attrs.Factory(Flow)
+    payload: Any = Any  # the class that those functions, and the handler, are given
     accept: OfTrigger | None = attrs.field(default=None, validator=_plain_function)
     key: OfTrigger | None = attrs.field(default=None, validator=_plain_function)
     session: OfTrigger | None = attrs.field(default=None, validator=_plain_function)
@@ -48,20 +50,25 @@ class Classifier:
     @property
     def is_needed(self) -> bool:
         functions = (self.accept, self.key, self.session, self.tenant, self.priority, self.signal)
-        return self.flow.compares_triggers or any(
-            fn is not None for fn in (*functions, self.user_id)
+        return (
+            self.payload is not Any
+            or self.flow.compares_triggers
+            or any(fn is not None for fn in (*functions, self.user_id))
         )
 
-    def classify(self, run: RunState) -> bool:
+    def classify(self, run: RunState, refuses: bool = False) -> bool:
         """Label the run, or return false if it is filtered out or is a ``signal``.
 
         If a function raises, the run is marked to fail, so that one odd payload ends no source.
+        So is one whose payload does not fit, unless the caller ``refuses`` with ``BadPayload``.
         """
         try:
             return self.label(run)
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # these functions never await, so it is not a cancellation
+            if refuses and isinstance(error, BadPayload):
+                raise
             run.unclassified, run.note = True, describe_error(error)
             logger.debug("%s could not be classified", describe(run), exc_info=error)
             return True
@@ -69,6 +76,10 @@ class Classifier:
     def label(self, run: RunState) -> bool:
         """Like ``classify``, but raises what the user's function raised, and changes nothing."""
         trigger = run.triggers[0]
+        if type(trigger) is Unreadable:
+            raise trigger.error()
+        if self.payload is not Any:
+            trigger = as_kind(trigger, self.payload)
         if self.accept is not None and not plain_result(self.accept(trigger), "accept"):
             return False
         if run.parent is not None:
@@ -78,8 +89,8 @@ class Classifier:
         name_of = self.signal if run.parent is None else None
         name = None if name_of is None else plain_result(name_of(trigger), "signal")
         if name is not None:
-            its_id = f"{trigger.source} {trigger.id}"
-            signal = checked_signal(name, trigger.payload, its_id, tenant, needs_tenant=False)
+            its_id, as_sent = f"{trigger.source} {trigger.id}", run.triggers[0].payload
+            signal = checked_signal(name, as_sent, its_id, tenant, needs_tenant=False)
             run.signal = signal._replace(principal=trigger.principal)
             return False
         session = None if self.session is None else _name(self.session(trigger))
@@ -104,6 +115,8 @@ class Classifier:
 def checked_priority(seconds: object) -> float | None:
     if seconds is None:
         return None
+    if isinstance(seconds, timedelta):
+        seconds = seconds.total_seconds()
     if not isinstance(seconds, int | float) or not -math.inf < seconds < math.inf:
         raise ValueError(f"a priority is a finite number of seconds, not {seconds!r}")
     # Clamped, since a huge priority would round away the differences between arrival times.

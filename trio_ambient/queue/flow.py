@@ -11,6 +11,7 @@ from attrs.validators import ge, gt, instance_of, lt, optional
 
 from ..events import TriggerEvent
 from ..usage import Budget
+from ..values import in_seconds, in_seconds_if_any
 from .states import IN_PROGRESS, KEY_BUSY, MERGED, RunState
 
 _COUNT = attrs.validators.and_(instance_of(int), ge(1))
@@ -30,7 +31,7 @@ class Throttle:
     """At most ``runs`` attempts start in any ``per`` seconds, over all keys. The rest wait."""
 
     runs: int = attrs.field(validator=_COUNT)
-    per: float = attrs.field(validator=gt(0))
+    per: float = attrs.field(converter=in_seconds, validator=gt(0))
 
 
 @attrs.frozen
@@ -42,8 +43,12 @@ class Batch:
     """
 
     max_size: int = attrs.field(default=100, validator=_COUNT)
-    quiet: float | None = attrs.field(default=None, kw_only=True, validator=optional(gt(0)))
-    max_wait: float = attrs.field(default=60.0, kw_only=True, validator=[gt(0.0), lt(math.inf)])
+    quiet: float | None = attrs.field(
+        default=None, converter=in_seconds_if_any, kw_only=True, validator=optional(gt(0))
+    )
+    max_wait: float = attrs.field(
+        default=60.0, converter=in_seconds, kw_only=True, validator=[gt(0.0), lt(math.inf)]
+    )
     max_bytes: int = attrs.field(default=16 * 2**20, kw_only=True, validator=_COUNT)
 
 
@@ -90,8 +95,12 @@ class Flow:
     """One ambient agent's flow control. Every process on a queue must be given the same."""
 
     when_busy: WhenBusy = attrs.field(default=WhenBusy.QUEUE, converter=WhenBusy)
-    debounce: float | None = attrs.field(default=None, validator=optional(ge(0)))
-    max_debounce: float | None = attrs.field(default=None, validator=optional(ge(0)))
+    debounce: float | None = attrs.field(
+        default=None, converter=in_seconds_if_any, validator=optional(ge(0))
+    )
+    max_debounce: float | None = attrs.field(
+        default=None, converter=in_seconds_if_any, validator=optional(ge(0))
+    )
     throttle: Throttle | None = attrs.field(default=None, validator=optional(instance_of(Throttle)))
     batch: Batch | None = attrs.field(default=None, validator=optional(instance_of(Batch)))
     tenants: Tenants | None = attrs.field(default=None, validator=optional(instance_of(Tenants)))

@@ -9,7 +9,7 @@ import socket
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import ClassVar, NamedTuple, Protocol
 
 import attrs
@@ -179,7 +179,7 @@ class Queue(Inlet, ABC):
         """How many runs the queue has of each status, in all processes."""
 
     @abstractmethod
-    async def throughput(self, seconds: float = 900.0) -> Throughput:
+    async def throughput(self, seconds: float | timedelta = 900.0) -> Throughput:
         """The runs that completed in the last ``seconds``.
 
         Only the latest 5,000 to end are read: on a busier queue, the period is as short as theirs.

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 import attrs
@@ -12,6 +12,7 @@ import attrs
 from ..errors import AmbientError
 from ..events import TriggerEvent
 from ..usage import Usage
+from ..values import in_seconds, name_of, structure
 from . import journal
 from .journal import Entry
 from .states import (
@@ -22,6 +23,7 @@ from .states import (
     STATES_BY_STATUS,
     STATUS_OF,
     RunState,
+    Status,
     why_no_result,
 )
 from .table import Totals
@@ -134,7 +136,7 @@ class RunRecord:
 
     number: int
     queue: str
-    status: str
+    status: Status
     trigger: TriggerEvent
     key: str | None
     session_id: str
@@ -285,7 +287,7 @@ class QueueStatistics:
 def queue_statistics(
     totals: Totals, age_of_oldest: Callable[[Sequence[str]], float | None]
 ) -> QueueStatistics:
-    counts = {
+    counts: dict[str, int] = {
         status: sum(totals.counts[state] for state in states)
         for status, states in STATES_BY_STATUS.items()
     }
@@ -340,12 +342,16 @@ def as_record(run: RunState, queue: str, wait: Wait | None, epoch: float = 0.0) 
     )
 
 
-def result_of(record: RunRecord) -> Any:
+def result_of(record: RunRecord, kind: Any = Any) -> Any:
     """A finished run's result, or the error that says why it has none."""
     last_error = record.failures[-1].error if record.failures else None
     if error := why_no_result(record.id, record.status, record.note, last_error):
         raise AmbientError(*error)
-    return record.result
+    try:
+        return structure(record.result, kind)
+    except ValueError as misfit:
+        why = f"run {record.id} completed, but its result does not fit {name_of(kind)}: {misfit}"
+        raise AmbientError("run.bad_result", why) from None
 
 
 def not_found(run: object) -> AmbientError:
@@ -435,7 +441,7 @@ class Search:
 
     @property
     def states(self) -> Sequence[str]:
-        return list(STATUS_OF) if self.status is None else STATES_BY_STATUS[self.status]
+        return [state for state, status in STATUS_OF.items() if self.status in (None, status)]
 
     @property
     def below(self) -> int:
@@ -462,9 +468,10 @@ def check_limit(limit: int) -> None:
         raise ValueError(f"limit must be positive, not {limit!r}")
 
 
-def check_period(seconds: float) -> None:
-    if not 0 < seconds <= 366 * 86_400:
+def checked_period(period: float | timedelta) -> float:
+    if not 0 < (seconds := in_seconds(period)) <= 366 * 86_400:
         raise ValueError(f"seconds must be positive, and a year at most, not {seconds!r}")
+    return seconds
 
 
 def throughput_of(

@@ -17,12 +17,13 @@ or steps to undo passes through SUSPENDED and RESUMED on its way to any end: see
 import enum
 from collections.abc import Sequence
 from sys import getsizeof
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 import attrs
 
 from ..events import TriggerEvent
 from ..events.ids import new_run_id
+from ..values import fields_of
 from .signals import SignalState
 
 # Plain strings, not an enum: they are compared and hashed a dozen times for every run.
@@ -40,7 +41,9 @@ DEAD: Final = "dead"
 CANCELLED: Final = "cancelled"
 SKIPPED: Final = "skipped"
 
-STATES_BY_STATUS: Final = {
+Status = Literal["pending", "running", "suspended", "completed", "dead", "cancelled", "skipped"]
+
+STATES_BY_STATUS: Final[dict[Status, tuple[str, ...]]] = {
     "pending": (INCOMING, DELAYED, BLOCKED, SLEEPING, READY, RESUMED),
     "running": (RUNNING,),
     "suspended": (SUSPENDED,),
@@ -274,12 +277,14 @@ def after_crash(run: RunState, *, to_blame: bool, max_attempts: int, delay: floa
     )
 
 
-_OVERHEAD = 1024  # about what a run and its trigger take before any payload
+SMALLEST = 1024
+"""About the bytes of a run and its trigger. One that has no more has only a number as payload."""
+
 _SMALL = frozenset({int, float, bool, type(None)})
 
 
 def new_run(trigger: TriggerEvent, rerun_failed: bool) -> RunState:
-    size = _OVERHEAD
+    size = SMALLEST
     if type(trigger.payload) not in _SMALL:
         size += size_in_memory(trigger.payload)
     if trigger.headers:
@@ -290,7 +295,7 @@ def new_run(trigger: TriggerEvent, rerun_failed: bool) -> RunState:
 
 
 def size_in_memory(value: object) -> int:
-    """Bytes, looking inside dicts, lists and tuples. Parsed JSON can be 25 times its text."""
+    """Bytes, looking inside containers and records. Parsed JSON can be 25 times its text."""
     size, seen = 0, set()
     found: list[Any] = [value]
     for item in found:  # grows as we go
@@ -301,6 +306,9 @@ def size_in_memory(value: object) -> int:
             size += 28
         elif not isinstance(item, (dict, list, tuple)):
             size += getsizeof(item, 64)
+            if id(item) not in seen:
+                seen.add(id(item))
+                found += fields_of(item)
         elif not item:
             size += 64
         elif id(item) not in seen:

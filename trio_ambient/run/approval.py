@@ -14,6 +14,7 @@ from ..errors import AmbientError, describe_error, missing_extra
 from ..queue.approvals import APPROVED, REJECTED, Decision, FoundApproval
 from ..queue.interface import Queue
 from ..queue.records import as_date
+from ..values import NotAValue, to_json
 
 MAX_TEXT_BYTES = 2**20
 
@@ -130,10 +131,10 @@ def as_approval(found: FoundApproval, owner: Queue) -> Approval:
 
 def as_json(value: object, what: str) -> str:
     try:
-        text = json.dumps(value, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
+        text = to_json(value)
+    except NotAValue as error:
         raise AmbientError("approval.not_json", f"the {what} must be JSON: {error}") from None
-    if len(text) > MAX_TEXT_BYTES:
+    if len(text.encode()) > MAX_TEXT_BYTES:
         raise AmbientError("approval.too_large", f"the {what} may have {MAX_TEXT_BYTES:,} bytes")
     return text
 

@@ -13,7 +13,7 @@ import trio
 from ..events.ids import random_uuid
 from ..queue.approvals import APPROVED, OPEN, ApprovalState
 from ..queue.journal import ASK, DONE, ROUND, Entry, News
-from ..values import seconds
+from ..values import in_seconds
 from .approval import Approval, as_approval, as_json
 from .calls import Call
 from .follow_ups import content_digest
@@ -128,7 +128,7 @@ async def request_approval(
 
 def checked_timeout(timeout: float | timedelta) -> float:
     # With a limit, because the time of the expiry must be one that a datetime can hold.
-    length = seconds(timeout, "timeout") if isinstance(timeout, timedelta) else timeout
+    length = in_seconds(timeout)
     if not isinstance(length, int | float) or not 0 < length <= _LONGEST_TIMEOUT:
         raise ValueError(
             f"an approval's timeout is a positive number of seconds, 100 years at most: {timeout!r}"

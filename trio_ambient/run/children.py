@@ -10,6 +10,7 @@ import trio
 from ..errors import AmbientError, advise_retry
 from ..queue.interface import Queue
 from ..queue.journal import CALL, DONE, MAP, Changes, Entry, NewChild, News, child_key
+from ..queue.payloads import checked_payload
 from ..queue.states import Parent, RunState
 from ..values import canonical, from_json, to_json
 from .calls import Call, check_may_begin
@@ -28,6 +29,7 @@ _TOO_DEEP = "run.too_deep"
 
 class Target(NamedTuple):
     queue: Queue
+    payload_type: Any = Any
     result_type: Any = Any
 
 
@@ -46,7 +48,7 @@ async def map_(run: "Run", name: str, payloads: Iterable[object], to: object) ->
 async def _call_all(run: "Run", kind: str, name: str, payloads: list[Any], to: object) -> list[Any]:
     check_may_begin(run, kind, name)
     target = _target_of(run, to)
-    texts, digest = await _spelled(payloads, target.queue.name)
+    texts, digest = await _spelled(payloads, target)
     by_index = {-1: texts[0]} if kind == CALL else dict(enumerate(texts))
     with Call(run, kind, name, digest) as call:
         children = call.journal.children.setdefault(call.key, Children())
@@ -159,17 +161,17 @@ def _target_of(run: "Run", to: object) -> Target:
     if isinstance(to, Queue):
         return Target(to)
     if to is None or to is run._host.owner:
-        return Target(run._host.queue, run._host.result_type)
+        return Target(run._host.queue, run._host.payload_type, run._host.result_type)
     if not isinstance(target := getattr(to, "_target", None), Target):
         raise TypeError(f"to must be an AmbientAgent or a StoreQueue, not {to!r}")
     return target
 
 
-async def _spelled(payloads: Sequence[object], queue: str) -> tuple[list[str], str]:
+async def _spelled(payloads: Sequence[object], target: Target) -> tuple[list[str], str]:
     """Each as JSON, and a digest of them all."""
-    texts, digest = [], hashlib.blake2s(ascii(queue).encode(), digest_size=8)
+    texts, digest = [], hashlib.blake2s(ascii(target.queue.name).encode(), digest_size=8)
     for count, payload in enumerate(payloads, 1):
-        texts.append(to_json(payload))
+        texts.append(to_json(checked_payload(payload, target.payload_type)))
         digest.update(f"\n{canonical(payload)}".encode())
         if not count % AT_ONCE:
             # A cancel must wait until the call has counted its name, or a replay could miscount.

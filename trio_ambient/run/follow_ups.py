@@ -5,7 +5,8 @@ import json
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
 
 import trio
 
@@ -13,6 +14,7 @@ from .._nursery import open_plain_nursery
 from ..errors import AmbientError
 from ..queue.interface import Due, Queue, Sender
 from ..queue.journal import DONE, FOLLOW_UP, Entry
+from ..queue.payloads import checked_payload
 from ..queue.records import RunRecord
 from ..queue.states import FINAL, SHUTDOWN, RunState
 from ..values import NotAValue, canonical
@@ -27,12 +29,15 @@ if TYPE_CHECKING:
 PutSome = Callable[[Sequence[RunState], Due], Awaitable[list[RunHandle]]]
 
 
-def run_to_submit(queue: str, priority: float | None, payload: object, id: object) -> RunState:
+def run_to_submit(
+    queue: str, priority: float | timedelta | None, payload: object, id: object, kind: Any = Any
+) -> RunState:
     """Inside a run, ``id`` defaults to one that the next attempt will give again."""
+    kept = payload if kind is Any else checked_payload(payload, kind)
     if (caller := run_under_way()) is None:
-        return submitted_run(payload, id, priority)
+        return submitted_run(kept, id, priority)
     id = default_id(caller, queue, payload) if id is None else id
-    run, parent = submitted_run(payload, id, priority), caller._attempt.run.parent
+    run, parent = submitted_run(kept, id, priority), caller._attempt.run.parent
     run.submitted_by = [caller.id, *(parent.ancestors if parent else ())]
     return run
 

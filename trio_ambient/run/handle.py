@@ -1,6 +1,6 @@
 """``RunHandle``: the way to a run, wherever it is kept."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 import trio
 
@@ -9,34 +9,45 @@ from ..queue.records import RunRecord, Step, as_record, result_of
 from ..queue.states import FILTERED, SIGNALLED, SKIPPED, RunState
 from .parts import run_under_way
 
+if TYPE_CHECKING:  # `typing` has no defaults before Python 3.13
+    import typing_extensions
 
-class RunHandle:
+    Result_co = typing_extensions.TypeVar("Result_co", default=Any, covariant=True)
+else:
+    Result_co = TypeVar("Result_co", covariant=True)
+
+
+class RunHandle(Generic[Result_co]):
     """What ``submit`` and ``deliver`` give. ``id`` is the run's, for life.
 
     The handle of a trigger that has joined a batch follows the batch's run.
     """
 
-    __slots__ = ("_queue", "_run", "id")
+    __slots__ = ("_queue", "_result_type", "_run", "id")
 
-    def __init__(self, queue: Queue, run: RunRef) -> None:
+    def __init__(self, queue: Queue, run: RunRef, result_type: Any = Any) -> None:
         self.id: str = run.id if isinstance(run, RunState) else str(run)
         self._queue = queue
+        self._result_type = result_type
         self._run = run  # in memory, the run itself, so that we outlast the queue's bounded history
 
     async def record(self) -> RunRecord:
         """The run as it is now. Cancelling changes nothing."""
         return await self._queue.get_run(self._run)
 
-    async def result(self) -> Any:
+    async def result(self) -> Result_co:
         """Wait, through retries and suspensions, for what the run gives.
 
-        Raises ``run.dead``, ``run.cancelled`` or ``run.skipped`` if it did not complete.
+        From an ambient agent's handle, that is of the class that its handler is annotated to
+        return, or else JSON. Raises ``run.dead``, ``run.cancelled`` or ``run.skipped`` if it did
+        not complete.
+
         Cancelling the wait leaves the run alone. Inside another run, it gives up that run's slot,
         and raises ``run.deadlock`` if the two would wait for each other.
         """
-        if (caller := run_under_way()) is not None:
-            return result_of(await caller._wait_for_end(self))
-        return result_of(await self._final_record())
+        caller = run_under_way()
+        record = await (self._final_record() if caller is None else caller._wait_for_end(self))
+        return cast("Result_co", result_of(record, self._result_type))
 
     async def steps(self, *, brief: bool = False) -> list[Step]:
         """The run's steps and waits so far, in the order in which they began.
@@ -64,6 +75,13 @@ class RunHandle:
 
     def __repr__(self) -> str:
         return f"<RunHandle {self.id}>"
+
+
+def giving(result_type: Any, handles: list[RunHandle]) -> list[RunHandle]:
+    """These new handles, whose results are of that class."""
+    for handle in handles:
+        handle._result_type = result_type
+    return handles
 
 
 class FilteredOut(RunHandle):

@@ -25,6 +25,7 @@ class Host:
     outputs: Outputs
     follow_ups: Intake
     on_approval: Callable[[Approval], Awaitable[object]] | None
+    payload_type: Any
     result_type: Any
     draining: trio.Event = attrs.Factory(trio.Event)
     is_stopping: bool = False  # its runs have been cancelled from outside

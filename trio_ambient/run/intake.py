@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from itertools import islice, takewhile
+from typing import Any
 
 import attrs
 import trio
@@ -14,8 +15,10 @@ from ..errors import AmbientError, IntakeClosed
 from ..events import TriggerEvent
 from ..queue.classifier import checked_priority
 from ..queue.interface import NOW, Commit, Consumer, ConsumerTerms, Due, Queue, Sender
+from ..queue.payloads import with_own_payload
 from ..queue.signals import SignalState
-from ..queue.states import SUBMITTED, RunState, new_run
+from ..queue.states import SMALLEST, SUBMITTED, RunState, new_run
+from ..values import in_seconds_if_any
 from .handle import FilteredOut, RunHandle
 
 MAX_AT_ONCE = 256
@@ -38,11 +41,21 @@ class Intake:
         terms: ConsumerTerms,
         sender: Sender,
         rerun_failed: bool = False,
+        *,
+        result_type: Any = Any,
+        refuses_misfits: bool = False,
+        has_new_payloads: bool = False,
     ) -> None:
         self.sender = sender
         self._queue = queue
         self._consumer = consumer
-        self._classify = terms.classifier.classify if terms.classifier.is_needed else None
+        self._classify: Callable[[RunState], bool] | None = None
+        if terms.classifier.is_needed:
+            classify = terms.classifier.classify
+            self._classify = (lambda run: classify(run, True)) if refuses_misfits else classify
+        self._result_type = result_type
+        # A store's copy is its JSON.
+        self._copies = not (queue.durable or has_new_payloads)
         self._counters = terms.counters
         self._rerun_failed = rerun_failed
         self._commits = 0
@@ -58,14 +71,17 @@ class Intake:
         await checkpoint_if_cancelled()
         if self.sender.closed:
             raise IntakeClosed
+        if self._copies and run.bytes > SMALLEST:
+            _copy_payload(run)
         if self._classify is not None and not self._classify(run):
             if run.signal is not None:
                 return await self._send_as_signal(run, run.signal)
             handle = self._filter_out(run)
         elif (accepted := self._consumer.put_nowait(run, self.sender, due)) is not None:
-            handle = RunHandle(self._queue, accepted)
+            handle = RunHandle(self._queue, accepted, self._result_type)
         else:
-            return RunHandle(self._queue, *await self._consumer.put([run], self.sender, due))
+            [accepted] = await self._consumer.put([run], self.sender, due)
+            return RunHandle(self._queue, accepted, self._result_type)
         await cancel_shielded_checkpoint()
         return handle
 
@@ -85,6 +101,9 @@ class Intake:
         if self.sender.closed:
             raise IntakeClosed
         runs = runs[: max(self.room, 1)]
+        for run in runs if self._copies else ():
+            if run.bytes > SMALLEST:
+                _copy_payload(run)
         kept = runs if self._classify is None else list(filter(self._classify, runs))
         if len(kept) < len(runs):
             # A signal goes by itself, and after the runs that came before it.
@@ -130,6 +149,8 @@ class Intake:
         await checkpoint()
         if self.sender.closed:
             raise IntakeClosed
+        if self._copies:
+            _copy_payload(run)
         if self._classify is not None and not self._classify(run):
             signal = run.signal
             handle = await self._send_as_signal(run, signal) if signal else self._filter_out(run)
@@ -138,13 +159,17 @@ class Intake:
         self._commits += 1
         try:
             accepted = await self._consumer.put_and_commit(run, self.sender, commit)
-            return RunHandle(self._queue, accepted)
+            return RunHandle(self._queue, accepted, self._result_type)
         finally:
             self._commits -= 1
             self._flushers.unpark_all()
 
 
-def submitted_run(payload: object, id: object, priority: float | None) -> RunState:
+def _copy_payload(run: RunState) -> None:
+    run.triggers = (with_own_payload(run.triggers[0]),)
+
+
+def submitted_run(payload: object, id: object, priority: float | timedelta | None) -> RunState:
     headers = {} if (cause := current_cause()) is None else {CAUSE_HEADER: cause}
     if id is None:
         trigger = TriggerEvent(SUBMITTED, payload, headers=headers)
@@ -162,9 +187,10 @@ def child_run(payload: object) -> RunState:
     return run
 
 
-def checked_due(delay: float | None, at: datetime | None) -> Due:
+def checked_due(delay: float | timedelta | None, at: datetime | None) -> Due:
     if delay is None and at is None:
         return NOW
+    delay = in_seconds_if_any(delay)
     if delay is not None and at is not None:
         raise ValueError("pass `delay` or `at`, not both")
     if delay is not None and not (isinstance(delay, int | float) and 0 <= delay < math.inf):

@@ -9,6 +9,7 @@ from attrs.validators import ge, instance_of
 from .._callbacks import check_not_async, plain_result
 from .._nursery import leaves
 from ..errors import StepFailed, retry_advice
+from ..values import in_seconds
 
 ErrorTypes = type[Exception] | tuple[type[Exception], ...]
 
@@ -31,9 +32,9 @@ class Retry:
     """
 
     attempts: int = attrs.field(validator=[instance_of(int), ge(1)])
-    initial_delay: float = attrs.field(default=1.0, validator=ge(0))
+    initial_delay: float = attrs.field(default=1.0, converter=in_seconds, validator=ge(0))
     multiplier: float = attrs.field(default=2.0, validator=ge(1), kw_only=True)
-    max_delay: float = attrs.field(validator=ge(0), kw_only=True)
+    max_delay: float = attrs.field(converter=in_seconds, validator=ge(0), kw_only=True)
     jitter: float = attrs.field(default=0.1, validator=ge(0), kw_only=True)
     on: ErrorTypes | Callable[[BaseException], bool] = attrs.field(default=Exception, kw_only=True)
 

@@ -15,11 +15,12 @@ from ..events import Event, TriggerEvent
 from ..events.event import as_event
 from ..queue.interface import Attempt
 from ..queue.journal import Question
+from ..queue.payloads import BadPayload, as_kind, with_own_payload
 from ..queue.records import RunRecord
 from ..queue.states import LEASE_LOST, SHUTDOWN, UNLOADED
 from . import asking, children, follow_ups, signals, steps, waits
 from .calls import Replay
-from .handle import RunHandle
+from .handle import RunHandle, giving
 from .host import Host
 from .intake import checked_due
 from .journal import Journal
@@ -52,6 +53,7 @@ class Run:
         self._attempt = attempt
         self._host = host
         self._task = task
+        self._triggers = attempt.run.triggers  # until `_read_payloads`
         self.attempt = attempt.number
 
     @property
@@ -62,12 +64,12 @@ class Run:
     @property
     def trigger(self) -> TriggerEvent:
         """In a batch, the newest."""
-        return self._attempt.run.triggers[-1]
+        return self._triggers[-1]
 
     @property
     def triggers(self) -> tuple[TriggerEvent, ...]:
         """In order of arrival. Without a ``Batch`` there is one."""
-        return self._attempt.run.triggers
+        return self._triggers
 
     @property
     def key(self) -> str | None:
@@ -157,9 +159,9 @@ class Run:
         payload: Any,
         *,
         id: str | None = None,
-        delay: float | None = None,
+        delay: float | timedelta | None = None,
         at: datetime | None = None,
-        priority: float | None = None,
+        priority: float | timedelta | None = None,
     ) -> RunHandle:
         """Queue a follow-up for this run's own ambient agent, as ``AmbientAgent.submit`` does.
 
@@ -168,8 +170,9 @@ class Run:
         """
         due = checked_due(delay, at)
         queue, put_some = self._host.queue, self._host.follow_ups.put_some
-        run = follow_ups.run_to_submit(queue.name, priority, payload, id)
-        return (await follow_ups.put_once(queue, put_some, [run], due))[0]
+        run = follow_ups.run_to_submit(queue.name, priority, payload, id, self._host.payload_type)
+        handles = await follow_ups.put_once(queue, put_some, [run], due)
+        return giving(self._host.result_type, handles)[0]
 
     async def ask(self, question: Any, *, timeout: float | timedelta = asking.WEEK) -> Any:
         """Ask a person, and give their answer. The run holds no slot meanwhile.
@@ -208,6 +211,16 @@ class Run:
     @cached_property
     def _submitted(self) -> Counter[str]:
         return Counter()
+
+    def _read_payloads(self) -> None:
+        """Get payloads of its own, so that no other attempt sees what this one does to them."""
+        if not self._host.queue.durable:
+            self._triggers = tuple(map(with_own_payload, self._triggers))
+        if (kind := self._host.payload_type) is not Any and self._attempt.error is None:
+            try:
+                self._triggers = tuple(as_kind(each, kind) for each in self._triggers)
+            except BadPayload as error:
+                self._attempt.error = error
 
     async def _load_journal(self) -> None:
         self._journal.absorb(await self._attempt.consumer.news(self._attempt, Question(None)))

@@ -9,7 +9,7 @@ import trio
 from ..errors import AmbientError
 from ..events import TriggerEvent
 from ..run.intake import Intake
-from .delivery import Deliver, deliver_or_skip
+from .delivery import Deliver, deliver_or_dead_letter
 from .source import EventSource
 
 logger = logging.getLogger("trio_ambient.triggers")
@@ -92,7 +92,7 @@ class ChannelSource(EventSource):
             except AmbientError as error:  # only ever about the first
                 if error.code != "store.not_json":
                     raise
-        await deliver_or_skip(deliver, self._taken[0])
+        await deliver_or_dead_letter(deliver, self._taken[0])
         del self._taken[0]
 
     def _is_idle(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import trio
 
 from ..events import TriggerEvent
-from .delivery import Commit, Deliver, deliver_or_skip
+from .delivery import Commit, Deliver, deliver_or_dead_letter
 from .source import EventSource
 from .storage import Cursor, SourceStorage
 
@@ -97,7 +97,7 @@ class Handover:
         """If cancelled, some triggers may be accepted and their progress not recorded."""
         async with self._under_way:
             for trigger in triggers:
-                await deliver_or_skip(deliver, trigger, no_commit)
+                await deliver_or_dead_letter(deliver, trigger, no_commit)
             await record()
 
     async def flush(self) -> None:

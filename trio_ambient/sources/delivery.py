@@ -1,20 +1,15 @@
 """The call by which a source hands over a trigger."""
 
-import json
-import logging
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
-import attrs
 import trio
 
 from ..errors import AmbientError
 from ..events import TriggerEvent
+from ..queue.payloads import Unreadable
 from ..run.handle import RunHandle
 from ..run.intake import Intake
-from ..values import NotAValue, to_json
-
-logger = logging.getLogger("trio_ambient.triggers")
 
 Commit = Callable[[], Awaitable[object]]
 
@@ -37,27 +32,21 @@ class Deliver(Protocol):
         """
 
 
-async def deliver_or_skip(
+async def deliver_or_dead_letter(
     deliver: Deliver, trigger: TriggerEvent, commit: Commit | None = None
 ) -> RunHandle | None:
     """For a source that has no sender to refuse.
 
-    A store gets a value such as a ``datetime`` as JSON. A trigger that it can never take is logged,
-    so that it holds up no other.
+    A trigger that a store can never take becomes a dead letter that says why.
     """
     try:
         return await deliver(trigger, commit=commit)
     except AmbientError as error:
         if error.code != "store.not_json":
             raise
-    try:
-        as_json = attrs.evolve(trigger, payload=json.loads(to_json(trigger.payload)))
-        return await deliver(as_json, commit=commit)
-    except (NotAValue, AmbientError) as error:
-        if isinstance(error, AmbientError) and error.code != "store.not_json":
-            raise
-        logger.error("%r skips trigger %r: %s", trigger.source, trigger.id, error)
-        return None
+        why = error.message
+    stand_in = Unreadable(trigger.source, why, id=str(trigger.id), received_at=trigger.received_at)
+    return await deliver(stand_in, commit=commit)
 
 
 def with_enqueue_timeout(deliver: Deliver, seconds: float) -> Deliver:

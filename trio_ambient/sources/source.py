@@ -34,8 +34,10 @@ class EventSource(ABC):
 
     For a tenant that is at its limit, ``deliver`` then raises ``agent.ambient.tenant_full`` instead
     of waiting. It raises ``agent.ambient.queue_full`` if the triggers that wait for room would
-    pass ``max_pending_bytes``.
+    pass ``max_pending_bytes``, and ``ValueError`` for a payload that does not fit ``payload=``.
     """
+
+    _has_new_payloads = False  # nobody else has them, so the queue need not copy them
 
     @abstractmethod
     async def run(

@@ -5,7 +5,7 @@ import re
 import secrets
 from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from ..run.approval import Approval, as_approval
 from ..run.handle import RunHandle
 from ..sessions import Session, SessionService
 from ..sessions.users import tenant_and_user
+from ..values import in_seconds
 from . import session_rows, text
 from .cursor import StoreCursor, StoreWatermark
 from .database import Database
@@ -57,19 +58,19 @@ class Store:
         self.sessions: SessionService = StoreSessions(database, retention)
 
     def queue(
-        self, name: str, *, max_backlog: int = MAX_BACKLOG, lease: float = 10.0
+        self, name: str, *, max_backlog: int = MAX_BACKLOG, lease: float | timedelta = 10.0
     ) -> StoreQueue:
         """``lease`` is how many seconds a dead worker's runs wait to be taken up again."""
         check_queue_name(name)
-        return StoreQueue(self._opened, name, max_backlog, lease)
+        return StoreQueue(self._opened, name, max_backlog, in_seconds(lease))
 
     def watermark(self, name: str) -> StoreWatermark:
         """Where a ``CronTrigger`` records its latest tick."""
         return StoreWatermark(self._database, text.name(name))
 
-    def cursor(self, name: str, *, lease: float = 10.0) -> StoreCursor:
+    def cursor(self, name: str, *, lease: float | timedelta = 10.0) -> StoreCursor:
         """Where a source records how far it has read. A dead process holds it for ``lease`` s."""
-        return StoreCursor(self._database, text.name(name), lease)
+        return StoreCursor(self._database, text.name(name), in_seconds(lease))
 
     def handle(self, run_id: str) -> RunHandle:
         """For a run of any queue. An unknown id raises ``run.not_found`` when it is used."""
@@ -187,7 +188,7 @@ class Store:
 async def open_store(
     location: str | os.PathLike[str],
     *,
-    retention: float = _WEEK,
+    retention: float | timedelta = _WEEK,
     create: bool = True,
     clock: Callable[[], datetime] | None = None,
 ) -> AsyncIterator[Store]:
@@ -197,7 +198,7 @@ async def open_store(
     ``clock`` takes the place of the database's own. On exit, cancelled or not, the store's thread
     gets half a second to finish and is then interrupted.
     """
-    if not retention > 0:
+    if not (retention := in_seconds(retention)) > 0:
         raise ValueError(f"retention must be positive, not {retention!r}")
     database = Database(driver_for(os.fspath(location)), clock)
     async with database.opened(create):

@@ -9,6 +9,7 @@ from typing import TypeVar
 import trio
 
 from ..errors import AmbientError
+from ..values import as_data
 
 Raw = TypeVar("Raw")
 Value = TypeVar("Value")
@@ -46,8 +47,11 @@ def number(*parts: str) -> int:
 
 def to_json(value: object, what: Callable[[], str]) -> str:
     try:
-        text = _encode(value)
-    except (TypeError, ValueError, RecursionError) as error:
+        try:
+            text = _encode(value)  # unlike the converter, it takes NaN, which payloads may hold
+        except TypeError:
+            text = _encode(as_data(value))
+    except (ValueError, RecursionError) as error:
         raise AmbientError("store.not_json", f"cannot store {what()} as JSON: {error}") from error
     if len(text) > MAX_JSON_BYTES:
         why = f"as JSON it has {len(text):,} bytes, and the limit is {MAX_JSON_BYTES:,}"

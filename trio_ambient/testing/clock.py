@@ -4,6 +4,8 @@ from datetime import UTC, datetime, timedelta
 
 import trio
 
+from ..values import in_seconds
+
 
 class MockWallClock:
     """A ``clock=`` that moves with Trio's clock, and can also jump without it.
@@ -25,6 +27,6 @@ class MockWallClock:
             self._origin = trio.current_time()
         return self._start + timedelta(seconds=trio.current_time() - self._origin)
 
-    def jump(self, seconds: float) -> None:
+    def jump(self, seconds: float | timedelta) -> None:
         """Move this clock alone: forwards as a suspend does, or backwards as a correction does."""
-        self._start += timedelta(seconds=seconds)
+        self._start += timedelta(seconds=in_seconds(seconds))

@@ -5,11 +5,13 @@ import threading
 import warnings
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 import attrs
 import trio
 import trio.testing
 
+from ..values import in_seconds
 from . import trio_internals
 from .leaks import Holdings
 from .trial import Cancellable, Trial
@@ -59,8 +61,8 @@ def sweep_cancellation(
     max_points: int = 1000,
     at_step: int | None = None,
     autojump: bool = False,
-    timeout: float = 10.0,
-    grace: float = 0.25,
+    timeout: float | timedelta = 10.0,
+    grace: float | timedelta = 0.25,
 ) -> SweepReport:
     """Run ``scenario(cancellable)`` to its end, then again for each step, cancelling there.
 
@@ -76,7 +78,9 @@ def sweep_cancellation(
         raise ValueError("a sweep needs at least one seed, and max_points of at least 1")
 
     def run(seed: int, cancel_at: int | None) -> Trial:
-        return _run_trial(scenario, seed, cancel_at, autojump, timeout, grace)
+        return _run_trial(
+            scenario, seed, cancel_at, autojump, in_seconds(timeout), in_seconds(grace)
+        )
 
     gc.collect()  # or garbage from earlier tests would be blamed on this one
     points = missed = 0

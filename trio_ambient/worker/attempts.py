@@ -5,6 +5,7 @@ import math
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from typing import Any
 
 import attrs
 import trio
@@ -21,7 +22,7 @@ from ..errors import (
 )
 from ..queue.classifier import Classifier
 from ..queue.interface import Attempt
-from ..queue.states import BY_WRAPPER, UNLOADED, Ending, Outcome
+from ..queue.states import BY_WRAPPER, SMALLEST, UNLOADED, Ending, Outcome
 from ..queue.statistics import Counters, describe
 from ..run.asking import start_new_round
 from ..run.host import Host
@@ -72,6 +73,9 @@ class Attempts:
         try:
             with Contained(attempt.scope):
                 await trio.lowlevel.checkpoint_if_cancelled()
+                if attempt.run.bytes > SMALLEST or self.host.payload_type is not Any:
+                    run._read_payloads()
+                    is_plain = is_plain and attempt.error is None
                 if attempt.run.has_journal:
                     await run._load_journal()
                 if attempt.run.ending is not None:

@@ -2,8 +2,15 @@
 
 import json
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Hashable
-from types import CoroutineType
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Hashable,
+)
+from types import CoroutineType, NoneType
 from typing import Any
 
 import attrs
@@ -20,6 +27,7 @@ from ..queue.states import FINAL, RUNNING, UNLOADED, RunState
 from ..run.retry import Retry
 from ..run.run import Run
 from ..sessions.users import DEFAULT_USER, session_user
+from ..values import NotAValue, as_data, classes_in, return_type
 from .attempts import Work
 
 KeyFunction = Callable[[TriggerEvent], Hashable]
@@ -27,7 +35,17 @@ Prompt = str | Callable[[Any], str | Content]
 
 _Session = tuple[str, str]  # its user and its id
 
-_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
+_JSON = {str, int, float, bool, None, NoneType, list, dict, Any, object}
+
+
+def _for_a_model(value: object) -> object:
+    try:
+        return as_data(value)
+    except NotAValue:
+        return str(value)
+
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=_for_a_model)
 
 
 @attrs.frozen
@@ -150,7 +168,7 @@ class Invocations:
     async def __call__(self, run: Run) -> object:
         state = run._attempt.run
         if self._batched:
-            current_batch.set(state.triggers)
+            current_batch.set(run._triggers)
         user = state.user
         if user is None and callable(user_of := self._config.user_id):
             # The run may have been queued before the program had this function.
@@ -212,11 +230,18 @@ class Invocations:
                 raise
 
 
+def result_type_of(handler: Callable[..., Any]) -> Any:
+    """Its return annotation, if that names a class. An event is emitted, and is not the result."""
+    classes = classes_in(kind := return_type(handler))
+    emits = not classes.isdisjoint({Event, AsyncIterator, AsyncIterable, AsyncGenerator})
+    return Any if emits or classes <= _JSON else kind
+
+
 def handler_work(handler: Callable[[Any, Any], Any], agent: object, batched: bool) -> Work:
     """Calls ``handler(trigger, agent)``, or gives it all the triggers of a batch."""
 
     async def work(run: Run) -> object:
-        triggers = run._attempt.run.triggers
+        triggers = run._triggers
         called = handler(triggers if batched else triggers[-1], agent)
         if not isinstance(called, (CoroutineType, Awaitable)):  # the first is only a faster test
             await drive(called, run.emit)

@@ -3,6 +3,7 @@
 import contextvars
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import attrs
@@ -86,12 +87,17 @@ class Worker:
     def __init__(
         self, settings: Settings, queue: Queue, consumer: Consumer, terms: ConsumerTerms
     ) -> None:
-        def intake(sender: Sender, rerun_failed: bool = False) -> Intake:
-            return Intake(queue, consumer, terms, sender, rerun_failed)
+        intake = partial(Intake, queue, consumer, terms, result_type=settings.result_type)
 
         def feed(source: EventSource) -> _Feed:
             sender = Sender(can_refuse=source.can_refuse)
-            return _Feed(source, intake(sender, source.rerun_failed), trio.CancelScope())
+            deliver = intake(
+                sender,
+                source.rerun_failed,
+                refuses_misfits=source.can_refuse and source is not settings.ticker,
+                has_new_payloads=source._has_new_payloads,
+            )
+            return _Feed(source, deliver, trio.CancelScope())
 
         self.consumer = consumer
         self.submissions = intake(Sender())
@@ -104,6 +110,7 @@ class Worker:
             outputs=settings.outputs,
             follow_ups=intake(Sender(is_own_run=True)),
             on_approval=settings.on_approval,
+            payload_type=terms.classifier.payload,
             result_type=settings.result_type,
         )
         self.draining = self.host.draining

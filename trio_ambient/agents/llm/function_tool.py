@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -39,7 +40,7 @@ class FunctionTool(Tool):
         name: str | None = None,
         long_running: bool = False,
         needs_approval: NeedsApproval = False,
-        approval_timeout: float = WEEK,
+        approval_timeout: float | timedelta = WEEK,
     ) -> None:
         try:
             from .schemas import Signature

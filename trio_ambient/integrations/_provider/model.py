@@ -7,6 +7,7 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
@@ -19,6 +20,7 @@ from ...agents.llm.window import request_tokens, text_tokens
 from ...agents.metering import Tokens, runtime_retries
 from ...errors import AmbientError, advise_retry, retry_advice
 from ...events import Event, Part
+from ...values import in_seconds
 from .._secrets import header_secrets
 from .errors import SchemaRefused, model_error
 from .http import closing_responses, new_client, unwind
@@ -82,7 +84,7 @@ class ProviderModel(ABC):
         *,
         base_url: str | None = None,
         api_key: str | None = None,
-        timeout: float = 600.0,
+        timeout: float | timedelta = 600.0,
         max_retries: int = 2,
         options: Mapping[str, Any] | None = None,
         headers: Mapping[str, str] | None = None,
@@ -102,11 +104,11 @@ class ProviderModel(ABC):
             raise ValueError(f"the API key for {name!r} has characters that no header can carry")
         self._secrets = [self._key, *header_secrets(headers or {})]
         if base_url is None:
-            self._http = new_client(timeout, drop=(), add=headers or {})
+            self._http = new_client(in_seconds(timeout), drop=(), add=headers or {})
         else:
             # The key is added again, since a header from the environment may have replaced it.
             own = {**self._key_header(), **(headers or {})}
-            self._http = new_client(timeout, drop=self._environment_headers(), add=own)
+            self._http = new_client(in_seconds(timeout), drop=self._environment_headers(), add=own)
         self._api_url = self._make_client(base_url)
         # Reasoning is signed or encrypted for the model that wrote it, so it is stored with this.
         self._origin = f"{urlsplit(self._api_url).hostname}/{name}"

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
+from datetime import timedelta
 from typing import Any
 
 from ..._nursery import open_plain_nursery
@@ -13,6 +14,7 @@ from ...agents.llm import Tool, ToolContext, ToolError
 from ...agents.llm.history import as_json
 from ...errors import AmbientError, missing_extra
 from ...run.asking import WEEK, checked_timeout
+from ...values import in_seconds
 from .._provider.schemas import NOT_AT_ROOT
 
 try:
@@ -37,9 +39,9 @@ async def open_mcp_tools(
     cwd: str | os.PathLike[str] | None = None,
     only: Collection[str] | None = None,
     prefix: str = "",
-    timeout: float = 60.0,
+    timeout: float | timedelta = 60.0,
     needs_approval: bool | Collection[str] = False,
-    approval_timeout: float = WEEK,
+    approval_timeout: float | timedelta = WEEK,
 ) -> AsyncIterator[list[Tool]]:
     """Give an MCP server's tools, or those named in ``only``, with ``prefix`` before each name.
 
@@ -58,7 +60,7 @@ async def open_mcp_tools(
         raise TypeError("open_mcp_tools takes either a command or a url")
     if isinstance(needs_approval, str) or not isinstance(needs_approval, bool | Collection):
         raise TypeError(f"needs_approval is True, or a list of tools' names: {needs_approval!r}")
-    checked_timeout(approval_timeout)
+    timeout, approval_timeout = in_seconds(timeout), checked_timeout(approval_timeout)
     transport = _transport(command or url or (), headers, env, cwd, timeout)
     async with open_plain_nursery() as nursery:
         server = McpServer(transport, nursery, timeout)

@@ -1,6 +1,7 @@
 """Models behind OpenAI's API, or a compatible server such as Ollama, vLLM or llama.cpp."""
 
 from collections.abc import AsyncIterable, Mapping
+from datetime import timedelta
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
@@ -63,7 +64,7 @@ class OpenAIModel(ProviderModel):
         api: Literal["responses", "chat"] | None = None,
         base_url: str | None = None,
         api_key: str | None = None,
-        timeout: float = 600.0,
+        timeout: float | timedelta = 600.0,
         max_retries: int = 2,
         options: Mapping[str, Any] | None = None,
         headers: Mapping[str, str] | None = None,

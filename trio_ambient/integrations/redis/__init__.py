@@ -17,7 +17,7 @@ from ...events import TriggerEvent
 from ...run.handle import RunHandle
 from ...sources.backoff import Backoff
 from ...sources.cursor import no_commit
-from ...sources.delivery import Deliver, deliver_or_skip
+from ...sources.delivery import Deliver, deliver_or_dead_letter
 from ...sources.source import EventSource
 from ...sources.storage import SourceStorage
 from ...values import seconds
@@ -215,7 +215,7 @@ class _Reader:
             for use in itertools.count(1):
                 id = entry_id if use == 1 else f"{entry_id}#{use}"
                 trigger = TriggerEvent(self._name, fields, id=id)
-                handle = await deliver_or_skip(self._deliver, trigger, no_commit)
+                handle = await deliver_or_dead_letter(self._deliver, trigger, no_commit)
                 if not (handle and can_recur and await _is_anothers(handle, trigger, is_new)):
                     break
             self._unacknowledged.add(key := entry_id.encode())

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from datetime import timedelta
 
 import trio
 from trio.lowlevel import checkpoint
@@ -23,14 +24,14 @@ from ..records import (
     Throughput,
     as_record,
     as_steps,
-    check_period,
+    checked_period,
     not_found,
     queue_statistics,
     short_id,
     throughput_of,
 )
 from ..signals import SignalState
-from ..states import DEAD, FINAL, INCOMING, ON_REQUEST, RunState
+from ..states import DEAD, FINAL, INCOMING, ON_REQUEST, STATUS_OF, RunState
 from .consumer import MemoryConsumer
 from .table import MemoryTable
 
@@ -154,8 +155,8 @@ class MemoryQueue(Queue):
 
         return queue_statistics(table.totals, age_of_oldest)
 
-    async def throughput(self, seconds: float = 900.0) -> Throughput:
-        check_period(seconds)
+    async def throughput(self, seconds: float | timedelta = 900.0) -> Throughput:
+        seconds = checked_period(seconds)
         await checkpoint()
         table, epoch = self._consumer.table, self._consumer.epoch
         ends = [(epoch + (run.finished_at or 0.0), run.state) for run in table.finished]
@@ -229,7 +230,7 @@ class MemoryQueue(Queue):
 def _matches(run: RunState, search: Search) -> bool:
     return (
         run.number < search.below
-        and (search.status is None or run.state in search.states)
+        and search.status in (None, STATUS_OF[run.state])
         and search.short_id in (None, short_id(run.id))
         and search.key in (None, run.key)
         and search.tenant in (None, run.tenant)

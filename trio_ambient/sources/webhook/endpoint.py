@@ -13,6 +13,7 @@ import trio
 
 from ...errors import AmbientError, IntakeClosed
 from ...events import TriggerEvent
+from ...queue.payloads import BadPayload
 from ...run.handle import RunHandle
 from ..delivery import Deliver, with_enqueue_timeout
 from .bodies import (
@@ -44,6 +45,7 @@ _DELIVERY_HEADERS = ("x-github-delivery", "webhook-id", "svix-id", "ce-id")
 QUEUE_WAIT_SECONDS = 2.0
 BATCH_SECONDS = 25.0  # for all of a batch's triggers; Event Grid waits 30 s for its reply
 MAX_ID_LENGTH = 255
+_MISFITS_SHOWN = 10
 
 # Bodies are read before their senders are verified, so anyone could fill every connection with one.
 # Each may have this much, and what they have beyond it comes from one budget for the server.
@@ -357,8 +359,18 @@ def _headers_for_triggers(
 
 
 async def _deliver_batch(deliver: Deliver, triggers: list[TriggerEvent]) -> list[RunHandle | None]:
+    """A sender does not repeat a request after a 422, so the events that fit are accepted first."""
+    handles, misfits = [], []
     with trio.fail_after(BATCH_SECONDS):
-        return [await deliver(trigger) for trigger in triggers]
+        for index, trigger in enumerate(triggers):
+            try:
+                handles.append(await deliver(trigger))
+            except BadPayload as error:
+                misfits.append(f"event {index}: {error}")
+    if misfits:
+        summary = f"{len(misfits)} of {len(triggers)} events were refused, and any others accepted"
+        raise Refusal("bad_payload", "\n".join([summary, *misfits[:_MISFITS_SHOWN]]))
+    return handles
 
 
 def _as_refusal(error: Exception) -> Refusal:
@@ -366,6 +378,8 @@ def _as_refusal(error: Exception) -> Refusal:
         return error
     if isinstance(error, WebhookRejected):
         return Refusal("unauthorized", detail=error.reason)
+    if isinstance(error, BadPayload):
+        return Refusal("bad_payload", str(error))
     code = error.code if isinstance(error, AmbientError) else None
     if code == "agent.ambient.queue_full":
         return Refusal("queue_full", detail="the queue is past max_pending_bytes")

@@ -55,6 +55,7 @@ REASONS = {
     "unauthorized": _Rule(401, logging.WARNING),  # no message, so that guesses teach nothing
     "unsupported_encoding": _Rule(415, logging.WARNING),
     "bad_content": _Rule(400, logging.WARNING),
+    "bad_payload": _Rule(422, logging.WARNING),
     "shared_run": _Rule(409, logging.INFO),
     "tenant_full": _Rule(429, logging.INFO, "too many are waiting; send it again later"),
     "queue_full": _Rule(503, logging.WARNING, _LATER),

@@ -52,7 +52,7 @@ class Waits:
         self._scopes.add(scope := trio.move_on_after(seconds))
         try:
             with scope, suppress(AmbientError):  # the run's record says how it ended
-                await handle.result()
+                await handle._final_record()
         finally:
             self._scopes.remove(scope)
 

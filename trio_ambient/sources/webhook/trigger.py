@@ -50,6 +50,7 @@ class WebhookTrigger(EventSource):
     """
 
     can_refuse = True  # a full tenant's sender gets a 429 at once
+    _has_new_payloads = True
 
     def __init__(
         self,

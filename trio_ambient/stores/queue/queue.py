@@ -3,7 +3,7 @@
 import math
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -24,7 +24,7 @@ from ...queue.records import (
     Step,
     Throughput,
     as_steps,
-    check_period,
+    checked_period,
     not_found,
 )
 from ...queue.signals import SignalLimits, SignalState, checked_signal
@@ -80,9 +80,9 @@ class StoreQueue(Queue):
         payload: Any,
         *,
         id: str | None = None,
-        delay: float | None = None,
+        delay: float | timedelta | None = None,
         at: datetime | None = None,
-        priority: float | None = None,
+        priority: float | timedelta | None = None,
     ) -> RunHandle:
         """Queue a run, as ``AmbientAgent.submit`` does, whether or not any worker is up.
 
@@ -97,9 +97,9 @@ class StoreQueue(Queue):
         payloads: Iterable[Any],
         *,
         ids: Iterable[str | None] | None = None,
-        delay: float | None = None,
+        delay: float | timedelta | None = None,
         at: datetime | None = None,
-        priority: float | None = None,
+        priority: float | timedelta | None = None,
     ) -> list[RunHandle]:
         """``submit`` each payload, in order, with many to a commit.
 
@@ -205,8 +205,8 @@ class StoreQueue(Queue):
     async def statistics(self) -> QueueStatistics:
         return await self._read(records.statistics, text.name(self.name))
 
-    async def throughput(self, seconds: float = 900.0) -> Throughput:
-        check_period(seconds)
+    async def throughput(self, seconds: float | timedelta = 900.0) -> Throughput:
+        seconds = checked_period(seconds)
         return await self._read(inspection.throughput, text.name(self.name), seconds)
 
     async def spending(self, name: str | None = None) -> Spending:

@@ -13,6 +13,7 @@ import trio
 from ...errors import AmbientError, describe_error
 from ...events import TriggerEvent
 from ...queue.messages import Cancel, Ended, Message, Probe, Start, Undo
+from ...queue.payloads import Unreadable
 from ...queue.states import Parent, RunState
 from ...queue.table import Totals
 from ...queue.transitions import key_queues_of
@@ -130,12 +131,14 @@ def body_of(trigger: TriggerEvent) -> str:
         "headers": dict(trigger.headers),
         "receivedAt": trigger.received_at.isoformat(),
     }
+    if type(trigger) is Unreadable:
+        body["unreadable"] = True
     return to_json(body, lambda: f"the payload of trigger {trigger.id!r} from {trigger.source!r}")
 
 
 def trigger_of(body: str) -> TriggerEvent:
     found = json.loads(body)
-    return TriggerEvent(
+    return (Unreadable if "unreadable" in found else TriggerEvent)(
         found["source"],
         found["payload"],
         found["principal"],
@@ -235,22 +238,16 @@ async def decode_triggers(runs: Sequence[RunState], bodies: Mapping[int, Sequenc
 
 def error_in(run: RunState) -> AmbientError | None:
     for trigger in run.triggers:
-        if type(trigger) is _Unreadable:
-            return AmbientError(
-                "store.unreadable", f"its trigger cannot be read: {trigger.payload}"
-            )
+        if type(trigger) is Unreadable:
+            return trigger.error()
     return None
-
-
-class _Unreadable(TriggerEvent):
-    """Stands in for a body that cannot be parsed, so that only its own run fails."""
 
 
 def decode_trigger(body: str) -> TriggerEvent:
     try:
         return trigger_of(body)
     except (ValueError, RecursionError, KeyError, TypeError) as error:
-        return _Unreadable(UNREADABLE, describe_error(error))
+        return Unreadable(UNREADABLE, describe_error(error))
 
 
 Identity = tuple[str, str]  # the stored names of a trigger's id and its source
