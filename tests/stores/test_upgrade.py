@@ -13,9 +13,10 @@ import pytest
 import trio
 
 from tests.harness import Script, first_letter, running, until_totals
-from tests.queues import serving
+from tests.queues import result_of, serving
 from tests.runs.world import CountingClock, World
-from tests.stores.fixtures import version_2_app, version_2_tenants_app
+from tests.stores.fixtures import version_2_app, version_2_asking_app, version_2_tenants_app
+from tests.stores.test_erase import holders_of
 from trio_ambient import AmbientAgent, FunctionAgent, Throttle, current_run, open_store
 from trio_ambient.testing import MockWallClock
 
@@ -306,3 +307,26 @@ async def test_conversations_of_version_2_go_on_and_each_tenant_has_only_its_own
             resumed = await ambient.handle(question.run_id).result()
             assert (resumed["heard"], resumed["answer"]) == (["ask"], "yes")
             assert len(await store.find_sessions(f"trigger:{question.run_id}")) == 1
+
+
+async def test_no_question_or_follow_up_of_version_2_is_repeated_wherever_it_was_made(restore):
+    clock = MockWallClock(version_2_asking_app.WRITTEN_AT)
+    async with open_store(restore("version-2-asking"), clock=clock) as store:
+        agents = version_2_asking_app.agents_of(store)
+        async with serving(*agents.values()):
+            for question in await store.approvals():
+                await question.approve(answer="second")
+                assert "['first', 'second']" in str(await result_of(store.handle(question.run_id)))
+                assert len(await store.approvals(run_id=question.run_id)) == 2
+        assert len(await store.runs(status="completed")) == len(agents)
+        follow_ups = await store.runs(queue="mail")
+        assert sorted(run.trigger.payload for run in follow_ups) == sorted(agents)
+
+
+async def test_a_tenant_of_version_2_can_be_erased(restore):
+    location = str(restore("version-2-tenants"))
+    async with open_store(location, clock=MockWallClock(WRITTEN_AT)) as store:
+        assert holders_of(location, "tenant=acme")
+        await store.erase(tenant="acme")
+        assert holders_of(location, "tenant=acme") == [] != holders_of(location, "tenant=bolt")
+        assert {run.tenant for run in await store.runs()} & {"acme", "bolt"} == {"bolt"}

@@ -42,6 +42,11 @@ _FOLLOW_UPS = """
 SELECT id, queue, body, (SELECT id FROM ambient_runs WHERE number = run)
 FROM ambient_run_triggers WHERE id > ? AND id < ? AND source = 'submit'
 """
+_ITS_EVENTS = "SELECT body FROM ambient_events WHERE invocation = ?"
+_EVENTS_OF_ITS_SESSIONS = """
+SELECT body FROM ambient_events
+WHERE ref IN (SELECT ref FROM ambient_sessions WHERE trigger_seq = ?)
+"""
 
 
 def upgrade(tx: Transaction) -> None:
@@ -83,14 +88,15 @@ def _record_follow_ups(tx: Transaction, number: int, run_id: str) -> bool:
         (row[0].split("/"), *row[1:]) for row in tx.all(_FOLLOW_UPS, f"{run_id}/", f"{run_id}0")
     ]
     by_position = [
-        (int(parts[3]), int(parts[2]), queue, body, its_id)
+        (int(parts[3]), int(parts[2]), parts[1], queue, body, its_id)
         for parts, queue, body, its_id in found
         if len(parts) == 4 and parts[2].isdecimal() and parts[3].isdecimal()
     ]
     counts: Counter[tuple[int, str]] = Counter()
     entries: dict[str, str] = {}
-    for its_round, _, queue, body, its_id in sorted(by_position):
-        digest = _digest(json.loads(f'"{queue}"'), json.loads(body)["payload"])
+    for its_round, _, place, queue, body, its_id in sorted(by_position):
+        target = _with_member(tx, number, run_id, json.loads(f'"{queue}"'), place)
+        digest = _digest(target, json.loads(body)["payload"])
         counts[its_round, digest] += 1
         key = f"{digest}/{counts[its_round, digest]}"
         entry = {"key": key, "kind": "follow-up", "status": "completed", "run_id": its_id}
@@ -108,13 +114,34 @@ def _place_questions_by_content(tx: Transaction, number: int, run_id: str) -> No
         approval = json.loads(body)
         is_by_position = approval["tool"] is None and approval["place"].count("/") == 3
         if is_by_position and approval["status"] != "withdrawn" and approval["subject"]:
-            digest = _digest("?", json.loads(approval["question"] or "null"))
+            target = _with_member(tx, number, run_id, "?", approval["place"].split("/")[1])
+            digest = _digest(target, json.loads(approval["question"] or "null"))
             counts[digest] += 1
             approval["place"] = f"{run_id}/{digest}/{counts[digest]}"
             update = "UPDATE ambient_approvals SET body = ? WHERE id = ?"
             tx.run(update, json.dumps(approval), approval_id)
 
 
+def _with_member(tx: Transaction, number: int, run_id: str, queue: str, place: str) -> str:
+    """``queue``, followed by the path of the team's member that made the call, if one did.
+
+    ``place`` has only a digest of that, so the paths in the run's events are tried.
+    """
+    if _hash(queue, "") != place:
+        for (body,) in (*tx.all(_ITS_EVENTS, run_id), *tx.all(_EVENTS_OF_ITS_SESSIONS, number)):
+            steps = json.loads(body).get("nodeInfo", {}).get("path", "").split("/")
+            target = queue
+            for depth in range(2, len(steps) + 1):
+                target += ">" + "/".join(steps[:depth])
+                if _hash(target, "") == place:
+                    return target
+    return queue
+
+
 def _digest(queue: str, content: object) -> str:
-    spelled = ascii((queue, json.dumps(content, sort_keys=True)))
+    return _hash(queue, json.dumps(content, sort_keys=True))
+
+
+def _hash(queue: str, text: str) -> str:
+    spelled = ascii((queue, text))
     return hashlib.blake2s(spelled.encode(), digest_size=8).hexdigest()
