@@ -67,12 +67,12 @@ async def send_mail(address: str) -> None:
         await outbox.write(f"{address}: your order has shipped\n")
 
 
-async def pack(trigger: ta.TriggerEvent) -> None:
+async def pack(trigger: ta.TriggerEvent[str]) -> None:
     await ta.current_run().step("reserve", reserve, trigger.payload, undo=release)
 
 
-async def fulfil(trigger: ta.TriggerEvent) -> Receipt:
-    run, order = ta.current_run(), Order(**trigger.payload)
+async def fulfil(trigger: ta.TriggerEvent[Order]) -> Receipt:
+    run, order = ta.current_run(), trigger.payload
     payment = await run.step("charge", charge, order, undo=refund)
 
     async with trio.open_nursery() as nursery:  # a plain Trio nursery
@@ -86,6 +86,6 @@ async def fulfil(trigger: ta.TriggerEvent) -> Receipt:
     return Receipt(payment.id)
 
 
-orders = ta.AmbientAgent.from_handler(fulfil, store="ambient.db", name="orders")
-warehouse = ta.AmbientAgent.from_handler(pack, store="ambient.db", name="warehouse")
+orders = ta.AmbientAgent.from_handler(fulfil, store="ambient.db", name="orders", payload=Order)
+warehouse = ta.AmbientAgent.from_handler(pack, store="ambient.db", name="warehouse", payload=str)
 app = [orders, warehouse]

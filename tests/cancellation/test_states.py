@@ -25,9 +25,14 @@ ROOT = Path(__file__).parents[2]
 def column(request):
     """`column(location)` gives each state's cell, from the column that names this test."""
     page = (ROOT / "docs/cancellation.md").read_text()
-    table = page[page.index("| state |") :].partition("\n\n")[0].splitlines()
+    name = f"`{request.node.originalname}`"
+    [table] = [
+        block.splitlines()
+        for block in page.split("\n\n")
+        if block.startswith("| state |") and name in block
+    ]
     *rows, tests = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table[2:]]
-    [index] = [i for i, cell in enumerate(tests) if f"`{request.node.originalname}`" in cell]
+    [index] = [i for i, cell in enumerate(tests) if name in cell]
 
     def cells(location):
         side = 0 if location is None else -1  # "in memory / in a store"

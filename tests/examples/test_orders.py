@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from shutil import copytree
 
@@ -16,7 +17,7 @@ import trio
 import trio_ambient as ta
 from docs.examples import orders as example
 from tests.cli.command import command, service
-from tests.queues import eventually, record_when, serving
+from tests.queues import eventually, serving
 from trio_ambient.client import Client
 from trio_ambient.testing import MockWallClock
 
@@ -69,7 +70,9 @@ async def successor(folder, monkeypatch):
     monkeypatch.chdir(folder)
     clock = MockWallClock(datetime.now(UTC) + timedelta(minutes=1))
     async with ta.open_store("ambient.db", clock=clock) as store, trio.open_nursery() as nursery:
-        orders = ta.AmbientAgent.from_handler(example.fulfil, store=store, name="orders")
+        orders = ta.AmbientAgent.from_handler(
+            example.fulfil, store=store, name="orders", payload=example.Order
+        )
         warehouse = ta.AmbientAgent.from_handler(example.pack, store=store, name="warehouse")
         monkeypatch.setattr(example, "warehouse", warehouse)
         await nursery.start(orders.run)
@@ -113,10 +116,9 @@ async def test_a_killed_order_carries_on_or_is_undone(moment, tmp_path, monkeypa
 
     async with successor(ships, monkeypatch) as (orders, handle, _):
         await orders.signal("shipped 7")
-        await handle.result()
-        receipt = (await handle.record()).result
+        receipt = await handle.result()
     assert Counter(ledger_in(ships).values()) == DONE
-    assert ledger_in(ships)[receipt["payment_id"]] == "charge order 7"
+    assert ledger_in(ships)[receipt.payment_id] == "charge order 7"
     assert lines_of(ships / "outbox.txt") == ["ana@example.com: your order has shipped"]
     requests = capsys.readouterr().out.splitlines()
     finished = [a for a in DONE if f"after {a.removesuffix(' order 7')}" in passed]
@@ -180,16 +182,17 @@ async def test_a_cancel_goes_down_the_tree_across_a_restart(tmp_path, monkeypatc
     assert capsys.readouterr().out.splitlines() == [undoing[reserved], undoing["charge order 7"]]
 
 
+async def order_that_awaits_shipping(store):
+    [order] = (await store.find_runs(queue="orders")).runs
+    return order.waiting_for and order.waiting_for.reason == "signal" and order
+
+
 async def test_the_command_cancels_an_order_while_no_worker_is_up(tmp_path):
     async with service(example.__file__, cwd=tmp_path) as worker:
         await worker.line_with("waiting for queued triggers")
         assert (await command("submit", "orders", json.dumps(ORDER), cwd=tmp_path))[0] == 0
         async with ta.open_store(tmp_path / "ambient.db") as store:
-            [order] = (await store.find_runs(queue="orders")).runs
-            await record_when(
-                store.queue("orders").handle(order.id),
-                lambda run: run.waiting_for and run.waiting_for.reason == "signal",
-            )
+            order = await eventually(partial(order_that_awaits_shipping, store))
     assert (await command("cancel", order.id, cwd=tmp_path))[0] == 0
     assert Counter(ledger_in(tmp_path).values()) == DONE
     async with service(example.__file__, cwd=tmp_path) as worker:
