@@ -153,7 +153,10 @@ async def worker(world, location, stop=None, at=0):
                 await process.wait()
 
 
-async def test_what_happens_is_queued_once(kind_and_server, location, tmp_path, nursery):
+async def test_what_happens_is_queued_once(
+    kind_and_server, location, tmp_path, nursery, monkeypatch
+):
+    monkeypatch.setattr("trio_ambient.stores.queue.clock._LEAP_DOUBTED_SECONDS", 0)
     kind, server = kind_and_server
     world, queued = kind(tmp_path, server, nursery), {}
 
