@@ -216,8 +216,7 @@ class AmbientAgent:
             if handler is not None and name is None and queue is None and self.agent is None:
                 self._queue = self._queue._named_after(handler)
             if invoker is not None:
-                app_name = getattr(invoker, "app_name", self.name)
-                self._queue = self._queue._with_sessions_of(app_name, config.default_user)
+                self._queue = self._queue._with_sessions_of(getattr(invoker, "app_name", self.name))
             schedules = self._queue._schedule_table()
         else:
             limits = PendingLimits(most or MAX_PENDING, max_pending_bytes or MAX_PENDING_BYTES)
@@ -237,7 +236,7 @@ class AmbientAgent:
             key=key,
             session=config.session_policy.session_of,
             tenant=tenants.fn if tenants else None,
-            user_id=config.user_id if callable(config.user_id) else None,
+            user_id=None if invoker is None else config.user_of,
             priority=priority,
             version=version,
             signal=signal,

@@ -201,6 +201,18 @@ async def test_an_agent_with_one_user_loses_even_its_runs_that_never_began(locat
         assert holders_of(location, ANN) == [] and len(await store.runs()) == 2
 
 
+async def test_a_run_from_before_user_id_was_set_is_found_by_its_session(location):
+    async with open_store(location) as store:
+        async with serving(desk_on(store)) as ambient:
+            ambient.pause()
+            handles = await ambient.submit_many({"who": n, "do": "nothing"} for n in (ANN, BOB))
+        async with serving(desk_on(store, user_id=who)):
+            for handle in handles:
+                await result_of(handle)
+        assert await erase(store, user_id=ANN) == Erased(1, 1)
+        assert holders_of(location, ANN) == [] and len(await store.runs()) == 1
+
+
 @pytest.mark.parametrize("waits_in", ["a tool", "an approval"])
 async def test_another_run_in_a_shared_session_goes_on_without_what_was_erased(location, waits_in):
     erased, looked_up, requests = trio.Event(), [], []

@@ -119,7 +119,7 @@ class RunRecord:
         id: The run's, for life. It is also its events' ``invocation_id``.
         triggers: One, or all of a batch.
         tenant: Whose limits it counts against.
-        user_id: What the ``user_id`` function gave for it, if there is one.
+        user_id: Its user, if the ``user_id`` option gave one other than the default.
         result: The JSON value that it completed with.
         note: Why it was cancelled or skipped, or why its result was not kept.
         usage: What its model requests have spent.

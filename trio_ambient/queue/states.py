@@ -113,7 +113,7 @@ class RunState:
     key: str | None = None
     session: str | None = None  # only one that other runs may use too
     tenant: str | None = None
-    user: str | None = None  # only if `user_id` is a function
+    user: str | None = None  # unless it is the default user
     head_start: float | None = None
     version: str | None = None  # as JSON
     is_answer: bool = False  # it answers a long-running call, so flow control never drops it

@@ -35,11 +35,6 @@ def readable(name: str) -> str:
     return name if len(name) > MAX_NAME else str(json.loads(f'"{name}"'))
 
 
-def digest(text: str) -> str:
-    """For a text that need only be recognized, and that an erasure must not leave behind."""
-    return hashlib.sha256(name(text).encode()).hexdigest()
-
-
 def number(*parts: str) -> int:
     """Names a lock or a topic."""
     return int.from_bytes(hashlib.blake2s(json.dumps(parts).encode(), digest_size=7).digest())

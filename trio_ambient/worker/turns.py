@@ -107,13 +107,17 @@ class RunnerTriggerConfig:
             raise TypeError(f"user_id must be a text or a function, not {self.user_id!r}")
 
     @property
-    def default_user(self) -> str:
-        return self.user_id if isinstance(self.user_id, str) else DEFAULT_USER
+    def user_of(self) -> KeyFunction | None:
+        """Labels each run with its user, by which an erasure finds it. The default needs none."""
+        if isinstance(user_id := self.user_id, str):
+            return None if user_id == DEFAULT_USER else lambda trigger: user_id
+        return user_id
 
     def session_user(self, tenant: str | None, user: str | None) -> str:
         """Who owns the session of a run that has these labels."""
-        has_own = user is not None and callable(self.user_id)
-        return session_user(tenant, str(user) if has_own else self.default_user)
+        if isinstance(self.user_id, str):
+            return session_user(tenant, self.user_id)
+        return session_user(tenant, DEFAULT_USER if user is None else user)
 
     def content_for(self, trigger: TriggerEvent | tuple[TriggerEvent, ...]) -> Content:
         prompt = self.prompt if isinstance(self.prompt, str) else self.prompt(trigger)

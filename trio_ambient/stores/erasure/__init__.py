@@ -1,7 +1,7 @@
 """``store.erase``: deleting all that a store holds of one customer.
 
-Runs are the only way to some sessions and signals, so they go last. An erasure that was interrupted
-can then be finished by repeating it.
+Whatever is the only way to other rows goes after them, as a run does after its sessions.
+An erasure that was interrupted can then be finished by repeating it.
 """
 
 from functools import partial
@@ -38,15 +38,19 @@ class Erased:
 
 
 async def erase(database: Database, match: Match) -> Erased:
-    erased = Erased()
+    if all(label is None for label in match.labels):
+        raise ValueError("say what to erase: a tenant, a user_id, a session_id or a key")
+    erased, turns = Erased(), await sessions.turns_of_user(database, match)
     await runs.wait_for_labels(database, match.queue)
     for _ in range(_MAX_ROUNDS):
         erased.unchecked = await runs.leave_unlabelled(database, match)
-        if not (found := await runs.find_matching(database, match)):
+        if not (found := await runs.find_matching(database, match, turns)):
             break
         await runs.stop(database, found)
         found = await runs.with_descendants(database, found)
-        erased.sessions += await sessions.delete_used_by(database, found)
+        # A user's own sessions go last, since they may be the only way to its runs.
+        leads = [run for run in found if run.id not in turns or match.key is not None]
+        erased.sessions += await sessions.delete_used_by(database, leads)
         erased.runs += await signals.delete_awaited_by(database, found)
         erased.runs += await runs.delete(database, found)
         await runs.wait_for_labels(database, match.queue)

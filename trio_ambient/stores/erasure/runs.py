@@ -85,18 +85,13 @@ async def leave_unlabelled(database: Database, match: Match) -> int:
 
 
 async def find(
-    database: Database,
-    queue: str | None,
-    search: Search,
-    is_wanted: Callable[[RunState, str], bool],
+    database: Database, queue: str | None, search: Search, is_wanted: Callable[[RunState], bool]
 ) -> list[FoundRun]:
-    """``is_wanted`` is given each run that the search finds, and its queue's stored name."""
-
     def read(tx: Transaction, search: Search) -> tuple[list[FoundRun], int | None]:
         queues = records.stored_queues(tx, queue)
         numbers, older = search.page_of(*inspection.look_up(tx, queues, search))
         page = tx.all(f"{_SELECT} WHERE number $in_list", numbers)
-        return [_found(row) for row in page if is_wanted(rows.run_of(row), row[-1])], older
+        return [_found(row) for row in page if is_wanted(rows.run_of(row))], older
 
     found: list[FoundRun] = []
     older = None
@@ -108,13 +103,14 @@ async def find(
             return found
 
 
-async def find_matching(database: Database, match: Match) -> list[FoundRun]:
-    select = "SELECT name, default_user FROM ambient_queue_settings"
-    users: dict[str, str | None] = dict(await database.read(lambda tx: tx.all(select)))
-    search = Search(key=match.key, tenant=match.tenant)
-    return await find(
-        database, match.queue, search, lambda run, queue: match.has_run(run, users.get(queue))
-    )
+async def find_matching(database: Database, match: Match, turns: set[str]) -> list[FoundRun]:
+    """``turns`` has the ids of runs that are known to be the user's."""
+    any_user = attrs.evolve(match, user_id=None)
+
+    def is_wanted(run: RunState) -> bool:
+        return (any_user if run.id in turns else match).has_run(run)
+
+    return await find(database, match.queue, Search(key=match.key, tenant=match.tenant), is_wanted)
 
 
 async def with_descendants(database: Database, runs: Iterable[FoundRun]) -> list[FoundRun]:

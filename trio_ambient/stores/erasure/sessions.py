@@ -1,4 +1,4 @@
-"""Erasing sessions and ``user:`` state. Each function gives the number of sessions."""
+"""Erasing sessions and ``user:`` state. What deletes gives the number of sessions."""
 
 import json
 from collections.abc import Sequence
@@ -59,42 +59,57 @@ async def delete_used_by(database: Database, runs: Sequence[FoundRun]) -> int:
     return await _delete(database, sorted(refs))
 
 
+async def turns_of_user(database: Database, match: Match) -> set[str]:
+    """The runs that have spoken as the user. One that is older than ``user_id=`` has no label."""
+
+    def read(refs: list[int], tx: Transaction) -> list[Row]:
+        return tx.all("SELECT DISTINCT invocation FROM ambient_events WHERE ref $in_list", refs)
+
+    found: set[str] = set()
+    for page in pages(await _find(database, match)) if match.user_id is not None else ():
+        found.update(each for (each,) in await database.read(partial(read, list(page))))
+    return found
+
+
 async def delete_matching(database: Database, match: Match) -> int:
     """Sessions outlast their runs, and ``user:`` state its sessions. Neither has a key."""
     if match.key is not None:
         return 0
-    apps = await database.read(partial(_apps_of, match.queue))
-
-    def is_of_app(app_name: str) -> bool:
-        return apps is None or name(app_name) in apps
-
-    def has_session(row: Row) -> bool:
-        app_name, user, _ = json.loads(row[1])
-        return is_of_app(app_name) and match.has_user(user)
-
-    def has_owner(row: Row) -> bool:
-        app_name, *rest = _address_in(row[0])
-        if not rest or not is_of_app(app_name):
-            return False
-        if len(row[0]) <= MAX_NAME:
-            return match.has_user(rest[0])
-        return _is_cut_short_from(match, row[0], app_name, rest[0])
-
-    if (session_id := match.session_id) is not None:
-        found = await database.read(lambda tx: tx.all(_WITH_ID, name(session_id)))
-        return await _delete(database, sorted(ref for ref, _ in filter(has_session, found)))
-    found = await scan(database, has_session, _NEXT_SESSIONS, 0)
-    deleted = await _delete(database, [ref for ref, _ in found])
-    for owners in pages(await scan(database, has_owner, _NEXT_OWNERS, "")):
-        await database.run(partial(_delete_state, owners))
+    deleted = await _delete(database, await _find(database, match))
+    if match.session_id is None:
+        is_theirs = partial(_has_owner, match, await database.read(partial(_app_of, match.queue)))
+        for owners in pages(await scan(database, is_theirs, _NEXT_OWNERS, "")):
+            await database.run(partial(_delete_state, owners))
     return deleted
 
 
-def _apps_of(queue: str | None, tx: Transaction) -> set[str] | None:
-    if queue is None:
-        return None
+async def _find(database: Database, match: Match) -> list[int]:
+    app = await database.read(partial(_app_of, match.queue))
+
+    def is_theirs(row: Row) -> bool:
+        app_name, user, _ = json.loads(row[1])
+        return app in (None, name(app_name)) and match.has_user(user)
+
+    if (session_id := match.session_id) is None:
+        return [ref for ref, _ in await scan(database, is_theirs, _NEXT_SESSIONS, 0)]
+    found = await database.read(lambda tx: tx.all(_WITH_ID, name(session_id)))
+    return sorted(ref for ref, _ in filter(is_theirs, found))
+
+
+def _has_owner(match: Match, app: str | None, row: Row) -> bool:
+    [owner] = row
+    app_name, *rest = _address_in(owner)
+    if not rest or app not in (None, name(app_name)):
+        return False
+    if len(owner) <= MAX_NAME:
+        return match.has_user(rest[0])
+    return _is_cut_short_from(match, owner, app_name, rest[0])
+
+
+def _app_of(queue: str | None, tx: Transaction) -> str | None:
+    """As a stored name."""
     select = "SELECT app_name FROM ambient_queue_settings WHERE name = ?"
-    return {tx.value(select, name(queue)) or name(queue)}
+    return None if queue is None else tx.value(select, name(queue)) or name(queue)
 
 
 def _address_in(owner: str) -> list[str]:

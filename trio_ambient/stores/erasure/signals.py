@@ -41,7 +41,7 @@ async def delete_awaited_by(database: Database, runs: Sequence[FoundRun]) -> int
         names = await _names_awaited(database, [run for run in runs if run.queue == queue])
         for status in ("suspended", "pending", "running", "suspended") if names else ():
             # In the order in which a run moves, so that one that wakes meanwhile is not missed.
-            others = await find(database, queue, Search(status), lambda run, _: run.has_entries)
+            others = await find(database, queue, Search(status), lambda run: run.has_entries)
             names -= await _names_awaited(database, others)
         if names:
             deleted += await _delete(database, QueueName(queue), partial(_is_among, names))

@@ -4,6 +4,7 @@ Only a worker can tell whose such a run is. So the erasure leaves digests of its
 queue, and the worker deletes the runs that match them instead of admitting them.
 """
 
+import hashlib
 import json
 from collections.abc import Sequence
 
@@ -13,7 +14,7 @@ from ...queue.records import session_id_of
 from ...queue.states import INCOMING, ON_REQUEST, RunState
 from ...sessions.users import tenant_and_user
 from ..drivers.driver import Transaction
-from ..text import digest
+from ..text import name
 from . import operations
 from .changes import QueueChange
 from .deleting import delete_runs
@@ -24,10 +25,6 @@ Labels = Sequence[str | None]
 _NEWEST_INCOMING = """
 SELECT number FROM ambient_runs $indexed_by_ambient_runs_state
 WHERE queue = ? AND state = 'incoming' ORDER BY number + 0 DESC LIMIT 1
-"""
-_OF_QUEUE = """
-SELECT up_to, digests, (SELECT default_user FROM ambient_queue_settings WHERE name = queue)
-FROM ambient_erasures WHERE queue = ?
 """
 
 
@@ -45,21 +42,16 @@ class Match:
     session_id: str | None = attrs.field(converter=_as_text)
     key: str | None = attrs.field(converter=_as_text)
 
-    def __attrs_post_init__(self) -> None:
-        if all(label is None for label in self.labels):
-            raise ValueError("say what to erase: a tenant, a user_id, a session_id or a key")
-
     @property
     def labels(self) -> Labels:
-        return self.tenant, _digest(self.user_id), self.session_id, self.key
+        return self.tenant, self.user_id, self.session_id, self.key
 
     @property
     def is_whole_tenant(self) -> bool:
         return self.user_id is None and self.session_id is None and self.key is None
 
-    def has_run(self, run: RunState, default_user: str | None) -> bool:
-        """``default_user`` is that of its queue's settings."""
-        return _agree(self.labels, _labels_of(run, default_user))
+    def has_run(self, run: RunState) -> bool:
+        return _agree(self.labels, _labels_of(run))
 
     def has_user(self, session_user: str) -> bool:
         return _agree((self.tenant, self.user_id), tenant_and_user(session_user))
@@ -77,13 +69,13 @@ def classify_unless_erased(
 ) -> None:
     """``operations.classify``, for the oldest incoming runs."""
     tx, queue = change.tx, change.queue.stored
-    read_erasures = tx.ask(_OF_QUEUE, queue)
+    read_erasures = tx.ask("SELECT up_to, digests FROM ambient_erasures WHERE queue = ?", queue)
     incoming = {run.number: run for run in change.table.load(numbers) if run.state == INCOMING}
-    for up_to, digests, default_user in read_erasures():
+    for up_to, digests in read_erasures():
         for number, like in zip(numbers, labelled, strict=True):
             if number > up_to or like is None or (run := incoming.get(number)) is None:
                 continue
-            if _agree(json.loads(digests), _digests(_labels_of(like, default_user))):
+            if _agree(json.loads(digests), _digests(_labels_of(like))):
                 change.scheduler.cancel(run, ON_REQUEST, change.now)
                 delete_runs(change, [(number, run.id, run.state)])
                 del incoming[number]
@@ -92,9 +84,9 @@ def classify_unless_erased(
     operations.classify(change, numbers, labelled)
 
 
-def _labels_of(run: RunState, default_user: str | None) -> Labels:
+def _labels_of(run: RunState) -> Labels:
     tenant = run.tenant if run.signal is None else run.signal.tenant
-    return tenant, _digest(run.user) or default_user, session_id_of(run), run.key
+    return tenant, run.user, session_id_of(run), run.key
 
 
 def _agree(wanted: Labels, found: Labels) -> bool:
@@ -102,8 +94,4 @@ def _agree(wanted: Labels, found: Labels) -> bool:
 
 
 def _digests(labels: Labels) -> Labels:
-    return list(map(_digest, labels))
-
-
-def _digest(label: str | None) -> str | None:
-    return None if label is None else digest(label)
+    return [each and hashlib.sha256(name(each).encode()).hexdigest() for each in labels]

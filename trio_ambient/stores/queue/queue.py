@@ -73,7 +73,7 @@ class StoreQueue(Queue):
     _max_pending: float = math.inf
     _max_pending_bytes: int = MAX_BACKLOG_BYTES
     _program: Program | None = None  # set if nobody chose the name, so another's may be the same
-    _session_owner: tuple[str | None, str | None] = (None, None)  # see `QueueSettings`
+    _app_name: str | None = None  # see `QueueSettings`
 
     async def submit(
         self,
@@ -255,7 +255,7 @@ class StoreQueue(Queue):
                 operations.LeaseTerms(store._worker, self._lease, max_attempts),
                 self._limits,
                 store._isolation,
-                QueueSettings(store._retention, *bounds, bool(flow.tenants), *self._session_owner),
+                QueueSettings(store._retention, *bounds, bool(flow.tenants), self._app_name),
             )
             async with consumer.serving():
                 yield consumer
@@ -273,8 +273,8 @@ class StoreQueue(Queue):
     def _named_after(self, handler: object) -> "StoreQueue":
         return attrs.evolve(self, program=Program.of(handler))
 
-    def _with_sessions_of(self, app_name: str, default_user: str) -> "StoreQueue":
-        return attrs.evolve(self, session_owner=(text.name(app_name), text.digest(default_user)))
+    def _with_sessions_of(self, app_name: str) -> "StoreQueue":
+        return attrs.evolve(self, app_name=text.name(app_name))
 
     def _schedule_table(self) -> StoreSchedules:
         return StoreSchedules(self._database, self.name)

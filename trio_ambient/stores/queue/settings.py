@@ -28,9 +28,7 @@ class QueueSettings(NamedTuple):
     max_pending: int = MAX_BACKLOG
     max_pending_bytes: int = MAX_BACKLOG_BYTES
     has_tenants: bool = False
-    # For erasures: where its agent's sessions are.
-    app_name: str | None = None  # as a stored name
-    default_user: str | None = None  # as a digest; of a run that has no user of its own
+    app_name: str | None = None  # of its agent's sessions, as a stored name: for erasures
 
 
 def record(tx: Transaction, queue: QueueName, settings: QueueSettings) -> None:

@@ -25,7 +25,6 @@ CREATE TABLE IF NOT EXISTS ambient_queue_settings (
     max_pending_bytes BIGINT NOT NULL,
     has_tenants BOOLEAN NOT NULL,
     app_name $name,
-    default_user $name,
     seen_at DOUBLE PRECISION NOT NULL
 );
 
