@@ -29,7 +29,7 @@ from .run.approval import Approval, as_approval
 from .run.asking import OnApproval
 from .run.children import Target
 from .run.follow_ups import put_once, put_unclassified, run_to_submit
-from .run.handle import RunHandle, giving
+from .run.handle import HandleTerms, RunHandle, on_terms
 from .run.intake import Intake, checked_due, put_all
 from .run.outputs import RunOutput
 from .run.parts import run_under_way
@@ -244,6 +244,7 @@ class AmbientAgent:
         )
         self.schedules = Schedules(schedules)
         self.inspector = Inspector(self._queue, budget, invoker, config, tenants is not None)
+        result_type = Any if handler is None else result_type_of(handler)
         self._settings = Settings(
             owner=self,
             name=self.name,
@@ -257,9 +258,9 @@ class AmbientAgent:
             intake_only=intake_only,
             on_approval=on_approval,
             on_dead=on_dead,
-            result_type=Any if handler is None else result_type_of(handler),
+            handle_terms=HandleTerms(result_type, self.inspector._events_from),
         )
-        self._target = Target(self._queue, classifier.payload, self._settings.result_type)
+        self._target = Target(self._queue, classifier.payload, result_type)
         self._invoker = invoker
         self._code = code_of(handler or self.agent or invoker)
         self._counters = Counters()
@@ -419,7 +420,7 @@ class AmbientAgent:
 
     def handle(self, run_id: str) -> RunHandle:
         """An unknown id raises ``run.not_found`` when the handle is used."""
-        return RunHandle(self._queue, run_id, self._target.result_type)
+        return RunHandle(self._queue, run_id, self._settings.handle_terms)
 
     async def approvals(self, *, limit: int = 50, run_id: str | None = None) -> list[Approval]:
         """The open approvals, oldest first. With ``run_id``, all that this run has asked for.
@@ -551,7 +552,7 @@ class AmbientAgent:
 
     async def _put_once(self, runs: Sequence[RunState], due: Due) -> list[RunHandle]:
         handles = await put_once(self._own_queue(), self._put_some, runs, due)
-        return giving(self._target.result_type, handles)
+        return on_terms(self._settings.handle_terms, handles)
 
     async def _put_some(self, runs: Sequence[RunState], due: Due) -> list[RunHandle]:
         if (intake := self._intake()) is not None:

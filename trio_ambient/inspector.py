@@ -82,11 +82,7 @@ class Inspector:
 
     async def events_of(self, run: RunRecord) -> list[Event]:
         """What the run's attempts stored in its session. A handler's runs have none."""
-        if (events := await self._queue.events_of(run)) or (runner := self._runner) is None:
-            return events
-        user_id = self._config.session_user(run.tenant, run.user_id)
-        session = await runner.sessions.get(runner.app_name, user_id, run.session_id)
-        return [e for e in session.events if e.invocation_id == run.id] if session else []
+        return await self._events_from(run, 0)
 
     async def retry(self, number: int | str) -> int:
         """Queue a dead letter again, with fresh attempts. Returns its number, which it keeps.
@@ -110,3 +106,10 @@ class Inspector:
     async def spending(self) -> Spending:
         """What counts against ``budget`` now."""
         return await self._queue.spending(None if self.budget is None else self.budget.name)
+
+    async def _events_from(self, run: RunRecord, skip: int) -> list[Event]:
+        if (events := await self._queue.events_of(run, skip)) or (runner := self._runner) is None:
+            return events
+        user_id = self._config.session_user(run.tenant, run.user_id)
+        session = await runner.sessions.get(runner.app_name, user_id, run.session_id)
+        return [e for e in session.events if e.invocation_id == run.id][skip:] if session else []

@@ -85,7 +85,8 @@ async def test_the_handler_and_every_function_get_the_class(location_or_none):
     refund = Refund(2, Decimal("1.10"))
     async with serving(ambient):
         for sent, wanted in [(ORDER, ORDER), (AS_JSON, ORDER), (refund, refund)]:
-            assert await result_of(run := await ambient.submit(sent)) == repr(wanted)
+            run = await ambient.submit(sent)
+            assert await result_of(run) == repr(wanted)
             assert list(seen.values()) == [wanted] * 5
         stored = (await run.record()).trigger.payload
     assert stored == {"id": 2, "amount": "1.10", "kind": "refund"}

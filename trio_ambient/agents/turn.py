@@ -7,6 +7,7 @@ import attrs
 import trio
 
 from ..events import Content, Event, TriggerEvent
+from ..run.events import offer
 from ..sessions import Session, SessionService
 from ..sessions.state import State
 from .index import SessionIndex
@@ -44,9 +45,11 @@ class Turn:
 
     async def publish(self, event: Event) -> None:
         async with self._emit_lock:
+            follows = self.session.events[-1].id if self.session.events else None
             if not event.partial:
                 event = await self.sessions.append(self.session, self.state.load_onto(event))
                 self.state.mark_saved()
+            offer(self.invocation_id, event, follows)
             await self.pass_on(event)
 
     async def store(self, event: Event) -> None:

@@ -171,8 +171,8 @@ class Queue(Inlet, ABC):
         """A page of the runs that pass every filter, newest first."""
 
     @abstractmethod
-    async def events_of(self, run: RunRecord) -> list[Event]:
-        """The run's events, if its sessions are kept where this queue is."""
+    async def events_of(self, run: RunRecord, skip: int = 0) -> list[Event]:
+        """The run's events past the first ``skip``, if its sessions are kept with this queue."""
 
     @abstractmethod
     async def statistics(self) -> QueueStatistics:

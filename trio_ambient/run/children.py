@@ -161,7 +161,7 @@ def _target_of(run: "Run", to: object) -> Target:
     if isinstance(to, Queue):
         return Target(to)
     if to is None or to is run._host.owner:
-        return Target(run._host.queue, run._host.payload_type, run._host.result_type)
+        return Target(run._host.queue, run._host.payload_type, run._host.handle_terms.result_type)
     if not isinstance(target := getattr(to, "_target", None), Target):
         raise TypeError(f"to must be an AmbientAgent or a StoreQueue, not {to!r}")
     return target

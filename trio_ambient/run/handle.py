@@ -1,12 +1,15 @@
 """``RunHandle``: the way to a run, wherever it is kept."""
 
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 
 import trio
 
+from ..events import Event
 from ..queue.interface import Queue, RunRef
 from ..queue.records import RunRecord, Step, as_record, result_of
 from ..queue.states import FILTERED, SIGNALLED, SKIPPED, RunState
+from .events import EventReader, StoredEvents, open_reader
 from .parts import run_under_way
 
 if TYPE_CHECKING:  # `typing` has no defaults before Python 3.13
@@ -17,18 +20,28 @@ else:
     Result_co = TypeVar("Result_co", covariant=True)
 
 
+class HandleTerms(NamedTuple):
+    """What an ambient agent knows of its runs, and its queue does not."""
+
+    result_type: Any = Any
+    stored_events: StoredEvents | None = None
+
+
+NO_TERMS = HandleTerms()
+
+
 class RunHandle(Generic[Result_co]):
     """What ``submit`` and ``deliver`` give. ``id`` is the run's, for life.
 
     The handle of a trigger that has joined a batch follows the batch's run.
     """
 
-    __slots__ = ("_queue", "_result_type", "_run", "id")
+    __slots__ = ("_queue", "_run", "_terms", "id")
 
-    def __init__(self, queue: Queue, run: RunRef, result_type: Any = Any) -> None:
+    def __init__(self, queue: Queue, run: RunRef, terms: HandleTerms = NO_TERMS) -> None:
         self.id: str = run.id if isinstance(run, RunState) else str(run)
         self._queue = queue
-        self._result_type = result_type
+        self._terms = terms
         self._run = run  # in memory, the run itself, so that we outlast the queue's bounded history
 
     async def record(self) -> RunRecord:
@@ -47,7 +60,19 @@ class RunHandle(Generic[Result_co]):
         """
         caller = run_under_way()
         record = await (self._final_record() if caller is None else caller._wait_for_end(self))
-        return cast("Result_co", result_of(record, self._result_type))
+        return cast("Result_co", result_of(record, self._terms.result_type))
+
+    def events(
+        self, after: str | None = None
+    ) -> AbstractAsyncContextManager[trio.abc.ReceiveChannel[Event]]:
+        """Read, inside ``async with``, the run's stored events and then new ones, until it ends.
+
+        They start after the stored event whose id is ``after``; an unknown id is a ``ValueError``.
+        In the process that runs the attempt, those that are not stored come too, from now on:
+        partial events, and a handler's. A slow reader misses some of those, and never slows the
+        run. Leaving the block, or being cancelled, leaves the run alone.
+        """
+        return self._open_events(after)
 
     async def steps(self, *, brief: bool = False) -> list[Step]:
         """The run's steps and waits so far, in the order in which they began.
@@ -64,6 +89,10 @@ class RunHandle(Generic[Result_co]):
         """
         return await self._queue.cancel(self._run)
 
+    def _open_events(self, after: str | None) -> AbstractAsyncContextManager[EventReader]:
+        stored_events = self._terms.stored_events or self._queue.events_of
+        return open_reader(self.record, self._final_record, stored_events, after)
+
     async def _final_record(self) -> RunRecord:
         return await self._queue.wait_for_end(self._run)
 
@@ -77,10 +106,9 @@ class RunHandle(Generic[Result_co]):
         return f"<RunHandle {self.id}>"
 
 
-def giving(result_type: Any, handles: list[RunHandle]) -> list[RunHandle]:
-    """These new handles, whose results are of that class."""
+def on_terms(terms: HandleTerms, handles: list[RunHandle]) -> list[RunHandle]:
     for handle in handles:
-        handle._result_type = result_type
+        handle._terms = terms
     return handles
 
 

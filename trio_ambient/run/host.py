@@ -10,6 +10,7 @@ import trio
 
 from ..queue.interface import Consumer, Queue
 from .approval import Approval
+from .handle import HandleTerms
 from .intake import Intake
 from .outputs import Outputs
 
@@ -26,7 +27,7 @@ class Host:
     follow_ups: Intake
     on_approval: Callable[[Approval], Awaitable[object]] | None
     payload_type: Any
-    result_type: Any
+    handle_terms: HandleTerms
     draining: trio.Event = attrs.Factory(trio.Event)
     is_stopping: bool = False  # its runs have been cancelled from outside
 

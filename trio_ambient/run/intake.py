@@ -4,7 +4,6 @@ import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from itertools import islice, takewhile
-from typing import Any
 
 import attrs
 import trio
@@ -19,7 +18,7 @@ from ..queue.payloads import with_own_payload
 from ..queue.signals import SignalState
 from ..queue.states import SMALLEST, SUBMITTED, RunState, new_run
 from ..values import in_seconds_if_any
-from .handle import FilteredOut, RunHandle
+from .handle import NO_TERMS, FilteredOut, HandleTerms, RunHandle
 
 MAX_AT_ONCE = 256
 """How many triggers go into a queue between two checkpoints, or in one commit."""
@@ -42,7 +41,7 @@ class Intake:
         sender: Sender,
         rerun_failed: bool = False,
         *,
-        result_type: Any = Any,
+        handle_terms: HandleTerms = NO_TERMS,
         refuses_misfits: bool = False,
         has_new_payloads: bool = False,
     ) -> None:
@@ -53,7 +52,7 @@ class Intake:
         if terms.classifier.is_needed:
             classify = terms.classifier.classify
             self._classify = (lambda run: classify(run, True)) if refuses_misfits else classify
-        self._result_type = result_type
+        self._terms = handle_terms
         # A store's copy is its JSON.
         self._copies = not (queue.durable or has_new_payloads)
         self._counters = terms.counters
@@ -78,10 +77,10 @@ class Intake:
                 return await self._send_as_signal(run, run.signal)
             handle = self._filter_out(run)
         elif (accepted := self._consumer.put_nowait(run, self.sender, due)) is not None:
-            handle = RunHandle(self._queue, accepted, self._result_type)
+            handle = RunHandle(self._queue, accepted, self._terms)
         else:
             [accepted] = await self._consumer.put([run], self.sender, due)
-            return RunHandle(self._queue, accepted, self._result_type)
+            return RunHandle(self._queue, accepted, self._terms)
         await cancel_shielded_checkpoint()
         return handle
 
@@ -115,11 +114,13 @@ class Intake:
             await cancel_shielded_checkpoint()
         found = await self._consumer.put(kept, self.sender, due) if kept else ()
         if len(kept) == len(runs):
-            return [RunHandle(self._queue, each) for each in found]
+            return [RunHandle(self._queue, each, self._terms) for each in found]
         accepted = dict(zip(kept, found, strict=False))
         done = runs if len(found) == len(kept) else runs[: runs.index(kept[len(found)])]
         return [
-            RunHandle(self._queue, accepted[run]) if run in accepted else self._filter_out(run)
+            RunHandle(self._queue, accepted[run], self._terms)
+            if run in accepted
+            else self._filter_out(run)
             for run in done
         ]
 
@@ -159,7 +160,7 @@ class Intake:
         self._commits += 1
         try:
             accepted = await self._consumer.put_and_commit(run, self.sender, commit)
-            return RunHandle(self._queue, accepted, self._result_type)
+            return RunHandle(self._queue, accepted, self._terms)
         finally:
             self._commits -= 1
             self._flushers.unpark_all()

@@ -20,7 +20,8 @@ from ..queue.records import RunRecord
 from ..queue.states import LEASE_LOST, SHUTDOWN, UNLOADED
 from . import asking, children, follow_ups, signals, steps, waits
 from .calls import Replay
-from .handle import RunHandle, giving
+from .events import offer
+from .handle import RunHandle, on_terms
 from .host import Host
 from .intake import checked_due
 from .journal import Journal
@@ -141,13 +142,18 @@ class Run:
         return await children.map_(self, name, payloads, to)
 
     async def emit(self, item: Event | str) -> None:
-        """Send an event to the outputs, and to no session. If cancelled, it was not sent."""
+        """Send an event to the outputs and to readers of the run's events, and to no session.
+
+        If cancelled, it was not sent to the outputs.
+        """
         event = item
         if not isinstance(event, Event) or not (event.author and event.invocation_id):
             event = as_event(item, self._host.name, self.id, None)
         if not event.partial:
             self._note_answer(event)
-        if self._host.outputs.wanted and not self._is_repeating():
+        if is_new := not self._is_repeating():
+            offer(self.id, event)
+        if is_new and self._host.outputs.wanted:
             await self._host.outputs.send(
                 RunOutput(self.trigger, event, None, self.attempt, None, self.id)
             )
@@ -172,7 +178,7 @@ class Run:
         queue, put_some = self._host.queue, self._host.follow_ups.put_some
         run = follow_ups.run_to_submit(queue.name, priority, payload, id, self._host.payload_type)
         handles = await follow_ups.put_once(queue, put_some, [run], due)
-        return giving(self._host.result_type, handles)[0]
+        return on_terms(self._host.handle_terms, handles)[0]
 
     async def ask(self, question: Any, *, timeout: float | timedelta = asking.WEEK) -> Any:
         """Ask a person, and give their answer. The run holds no slot meanwhile.

@@ -202,9 +202,11 @@ def addresses_with_id(tx: Transaction, session_id: str) -> list[Owner]:
     )
 
 
-def events_of(tx: Transaction, invocation_id: str) -> list[str]:
-    select = "SELECT ref, position, body FROM ambient_events WHERE invocation = ?"
-    return [body for *_, body in sorted(tx.all(select, name(invocation_id)))]
+def events_of(tx: Transaction, invocation_id: str, skip: int) -> list[str]:
+    select = "SELECT ref, position FROM ambient_events WHERE invocation = ?"
+    places = sorted(tx.all(select, name(invocation_id)))[skip:]
+    spans = [(ref, position - 1, position) for ref, position in places]
+    return [body for *_, body in sorted(tx.select_each(_EVENTS, spans))]
 
 
 def _without_lease(tx: Transaction, targets: Sequence[Target]) -> Callable[[], set[Target]]:

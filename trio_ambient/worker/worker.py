@@ -4,7 +4,7 @@ import contextvars
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import attrs
 import trio
@@ -17,6 +17,7 @@ from ..queue.interface import Consumer, ConsumerTerms, Queue, Sender
 from ..queue.statistics import Counters
 from ..run.asking import OnApproval, on_question
 from ..run.follow_ups import wait_for_room
+from ..run.handle import HandleTerms
 from ..run.host import Host
 from ..run.intake import Intake
 from ..run.outputs import Outputs
@@ -47,7 +48,7 @@ class Settings:
     retry: Retry | None
     intake_only: bool
     on_approval: OnApproval | None
-    result_type: Any
+    handle_terms: HandleTerms
     on_dead: OnDead | None = None
     # These three can be set before a worker starts, and so outlive it.
     wrappers: list[RunWrapper] = attrs.Factory(list)
@@ -87,7 +88,7 @@ class Worker:
     def __init__(
         self, settings: Settings, queue: Queue, consumer: Consumer, terms: ConsumerTerms
     ) -> None:
-        intake = partial(Intake, queue, consumer, terms, result_type=settings.result_type)
+        intake = partial(Intake, queue, consumer, terms, handle_terms=settings.handle_terms)
 
         def feed(source: EventSource) -> _Feed:
             sender = Sender(can_refuse=source.can_refuse)
@@ -111,7 +112,7 @@ class Worker:
             follow_ups=intake(Sender(is_own_run=True)),
             on_approval=settings.on_approval,
             payload_type=terms.classifier.payload,
-            result_type=settings.result_type,
+            handle_terms=settings.handle_terms,
         )
         self.draining = self.host.draining
         self._gate = settings.gate

@@ -140,7 +140,7 @@ class MemoryQueue(Queue):
                 found.append(run)
         return RunPage(list(map(self._record_of, found)), None)
 
-    async def events_of(self, run: RunRecord) -> list[Event]:
+    async def events_of(self, run: RunRecord, skip: int = 0) -> list[Event]:
         await checkpoint()
         return []
 

@@ -38,6 +38,7 @@ from .request import (
     answer_handshake,
     verify,
 )
+from .streams import stream_run
 
 # Senders' own names for a delivery. They are logged with a refusal, so that it can be resent.
 _DELIVERY_HEADERS = ("x-github-delivery", "webhook-id", "svix-id", "ce-id")
@@ -46,6 +47,7 @@ QUEUE_WAIT_SECONDS = 2.0
 BATCH_SECONDS = 25.0  # for all of a batch's triggers; Event Grid waits 30 s for its reply
 MAX_ID_LENGTH = 255
 _MISFITS_SHOWN = 10
+_EVENTS = "/events"
 
 # Bodies are read before their senders are verified, so anyone could fill every connection with one.
 # Each may have this much, and what they have beyond it comes from one budget for the server.
@@ -118,7 +120,7 @@ class Routes:
         return min(declared, key=lambda endpoint: endpoint.deliver is None, default=None)
 
     def find(self, path: str) -> tuple[Endpoint | None, str | None]:
-        """The path's endpoint and, for ``<path>/runs/<id>``, the id."""
+        """The path's endpoint and, for ``<path>/runs/<id>``, all from the id on."""
         if (endpoint := self.endpoints.get(path)) is not None:
             return endpoint, None
         base, runs, run_id = path.rpartition("/runs/")
@@ -187,6 +189,7 @@ async def answer(routes: Routes, exchange: Exchange) -> None:
         await exchange.send(_reply_to_other_path(routes, exchange))
         return
     headers, allowance = exchange.headers or {}, None
+    reply: Reply | None
     try:
         (_check_head if run_id is None else _check_head_for_run)(endpoint, exchange)
         if (body := exchange.take_body(min(endpoint.max_body_bytes, SMALL_BODY_BYTES))) is None:
@@ -202,8 +205,11 @@ async def answer(routes: Routes, exchange: Exchange) -> None:
                 else:
                     reply = await _handle_other_method(endpoint, exchange, headers, body)
             except Exception as error:
+                if exchange.is_streaming:
+                    raise  # it is too late for a reply, so the connection is dropped
                 reply = endpoint.record(_as_refusal(error), headers)
-            await exchange.send(reply)
+            if reply is not None:
+                await exchange.send(reply)
         finally:
             routes.reply_sent()
     except Refusal as refusal:
@@ -243,6 +249,8 @@ def _check_head(endpoint: Endpoint, exchange: Exchange) -> None:
 def _check_head_for_run(endpoint: Endpoint, exchange: Exchange) -> None:
     if exchange.headers is None:
         raise Refusal("headers_too_large")
+    if exchange.path.endswith(_EVENTS) and exchange.method not in ("GET", "HEAD"):
+        raise Refusal("method_not_allowed", "use GET", headers={"allow": "GET, HEAD"})
     if exchange.method not in ("GET", "HEAD", "DELETE"):
         allow = {"allow": "GET, HEAD, DELETE"}
         raise Refusal("method_not_allowed", "use GET or DELETE", headers=allow)
@@ -329,7 +337,8 @@ async def _handle_other_method(
 
 async def _handle_run(
     routes: Routes, endpoint: Endpoint, exchange: Exchange, body: bytes, run_id: str
-) -> Reply:
+) -> Reply | None:
+    """Gives ``None`` once it has answered with a stream."""
     headers, principal = exchange.headers or {}, None
     if endpoint.verifier is not None:
         request = WebhookRequest(headers, body, query=exchange.query, method=exchange.method)
@@ -339,6 +348,8 @@ async def _handle_run(
     receipts = Receipts(endpoint.runs, endpoint.source, principal, routes.waits)
     act = receipts.cancel if exchange.method == "DELETE" else receipts.get
     try:
+        if run_id.endswith(_EVENTS):
+            return await stream_run(receipts, routes.waits, run_id.removesuffix(_EVENTS), exchange)
         return await act(run_id, preferred_wait(headers))
     except AmbientError as error:
         if error.code == "run.not_found":

@@ -20,6 +20,11 @@ MAX_HEADER_BYTES = 32 * 1024
 _DEFAULT_HEADERS = {405: {"allow": "POST, HEAD"}, 503: {"retry-after": "1"}}
 
 CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-store"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold events back
+]
 MAX_UNFINISHED_HEAD = 2 * MAX_HEADER_BYTES  # room for the target and the headers
 
 _METHODS = frozenset({"POST", "GET", "HEAD", "OPTIONS", "PUT", "PATCH", "DELETE", "TRACE"})
@@ -105,6 +110,7 @@ class Exchange(Protocol):
     path: str
     query: str
     headers: dict[str, str] | None  # None if they are over the limit
+    is_streaming: bool
 
     def take_body(self, max_bytes: int) -> bytes | None:
         """The body, if it came whole with the head and is no larger. Otherwise read it."""
@@ -116,6 +122,15 @@ class Exchange(Protocol):
         """
 
     async def send(self, reply: Reply) -> None: ...
+
+    async def start_stream(self) -> None:
+        """In place of ``send``: the head of a stream of server-sent events."""
+
+    async def send_chunk(self, data: bytes) -> None:
+        """An empty one ends the stream."""
+
+    async def wait_for_disconnect(self) -> None:
+        """Only for a stream, since it discards what the client sends."""
 
 
 def decode_headers(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str] | None:
@@ -200,6 +215,8 @@ class ClientLeft(Exception):
 
 
 class AsgiExchange:
+    is_streaming = False
+
     def __init__(self, scope: Message, receive: Receive, send: Send, limits: Limits) -> None:
         self.method: str = scope.get("method", "GET")  # a WebSocket handshake names none
         self.path: str = scope["path"]
@@ -234,3 +251,17 @@ class AsgiExchange:
         with trio.fail_after(self._limits.reply_timeout):
             await self._send({"type": f"{kind}.start", "status": reply.status, "headers": headers})
             await self._send({"type": f"{kind}.body", "body": body})
+
+    async def start_stream(self) -> None:
+        self.is_streaming = True
+        head = {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS.copy()}
+        with trio.fail_after(self._limits.reply_timeout):
+            await self._send(head)
+
+    async def send_chunk(self, data: bytes) -> None:
+        with trio.fail_after(self._limits.reply_timeout):
+            await self._send({"type": "http.response.body", "body": data, "more_body": bool(data)})
+
+    async def wait_for_disconnect(self) -> None:
+        while (await self._receive())["type"] == "http.request":
+            pass

@@ -12,6 +12,7 @@ from .endpoint import OK, Routes, answer, refuse_without_path
 from .http import (
     CONTINUE,
     MAX_UNFINISHED_HEAD,
+    STREAM_HEADERS,
     Refusal,
     check_head,
     declares_body,
@@ -24,6 +25,9 @@ from .listener import Connection
 from .request import Reply
 
 _ENCODED_OK = encode(OK, "POST", close=False)
+_STREAM_HEAD = b"HTTP/1.1 200 OK\r\n%bconnection: close\r\n\r\n" % b"".join(
+    b"%s: %s\r\n" % header for header in STREAM_HEADERS
+)
 
 
 async def serve(connection: Connection, routes: Routes) -> None:
@@ -49,6 +53,8 @@ async def serve(connection: Connection, routes: Routes) -> None:
 
 class _Request:
     """An ``Exchange``. Its head is whole; its body may still be arriving."""
+
+    is_streaming = False
 
     def __init__(self, reader: "_Reader", target: bytes, fields: list[tuple[bytes, bytes]]) -> None:
         parser = reader.parser
@@ -90,6 +96,18 @@ class _Request:
         else:
             close = not self.keep_alive
             await self._reader.stream.send_all(encode(reply, self.method, close=close))
+
+    async def start_stream(self) -> None:
+        self.is_streaming, self.keep_alive = True, False  # closing the connection ends the body
+        await self._reader.stream.send_all(_STREAM_HEAD)
+
+    async def send_chunk(self, data: bytes) -> None:
+        if data:
+            await self._reader.stream.send_all(data)
+
+    async def wait_for_disconnect(self) -> None:
+        while await self._reader.stream.receive_some():
+            pass
 
 
 class _Reader:

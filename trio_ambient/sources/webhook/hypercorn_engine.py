@@ -23,6 +23,7 @@ from .endpoint import Routes, answer, refuse_without_path
 from .http import (
     CONTINUE,
     MAX_UNFINISHED_HEAD,
+    STREAM_HEADERS,
     AsgiExchange,
     ClientLeft,
     Message,
@@ -116,7 +117,9 @@ class _ConnectionHandler:
             return message
 
         async def reply(message: Message) -> None:
-            from_client.close()  # or Hypercorn would wait for room in a queue that nobody reads
+            is_stream = message.get("more_body") or message.get("headers") == STREAM_HEADERS
+            if not is_stream:  # a stream goes on reading, to learn when its client leaves
+                from_client.close()  # or Hypercorn would wait for room in a queue that nobody reads
             if "headers" in message and self._connection.others_are_waiting():
                 await self.protocol.stop_after_open_requests()
                 close = (b"connection", b"close")

@@ -47,12 +47,22 @@ class Waits:
 
         Cancelling leaves the run alone.
         """
-        if self._releases or len(self._scopes) >= self._limit:
-            return
-        self._scopes.add(scope := trio.move_on_after(seconds))
-        try:
-            with scope, suppress(AmbientError):  # the run's record says how it ended
+        if self.has_room:
+            # The run's record says how it ended.
+            with self.holding(), trio.move_on_after(seconds), suppress(AmbientError):
                 await handle._final_record()
+
+    @property
+    def has_room(self) -> bool:
+        return not self._releases and len(self._scopes) < self._limit
+
+    @contextmanager
+    def holding(self) -> Iterator[trio.CancelScope]:
+        """A scope that is cancelled when the webhook stops."""
+        self._scopes.add(scope := trio.CancelScope())
+        try:
+            with scope:
+                yield scope
         finally:
             self._scopes.remove(scope)
 
@@ -107,7 +117,7 @@ class Receipts:
 
     async def get(self, run_id: str, wait: float) -> Reply:
         handle = self._handle(run_id)
-        receipt = self._with_outcome(await self._own_record(handle))
+        receipt = await self.outcome(handle)
         if wait and receipt["status"] not in FINAL:
             receipt = await self._after_waiting(handle, wait) or receipt
         return _reply(receipt)
@@ -121,6 +131,13 @@ class Receipts:
         if scope.cancelled_caught:
             raise Refusal("store_unavailable")
         return await self.get(run_id, wait)
+
+    async def own_handle(self, run_id: str) -> RunHandle:
+        await self._own_record(handle := self._handle(run_id))
+        return handle
+
+    async def outcome(self, handle: RunHandle) -> Receipt:
+        return self._with_outcome(await self._own_record(handle))
 
     def _handle(self, run_id: str) -> RunHandle:
         if self._runs is None or not _RUN_ID.fullmatch(run_id):
@@ -152,7 +169,7 @@ class Receipts:
     async def _after_waiting(self, handle: RunHandle, wait: float) -> Receipt | None:
         await self._waits.until_end(handle, wait)
         try:
-            return self._with_outcome(await self._own_record(handle))
+            return await self.outcome(handle)
         except (AmbientError, Refusal):
             return None
 

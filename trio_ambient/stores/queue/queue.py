@@ -199,8 +199,9 @@ class StoreQueue(Queue):
         undecoded, older = await self._read(inspection.find, self.name or None, search)
         return RunPage(await undecoded.records(), older)
 
-    async def events_of(self, run: RunRecord) -> list[Event]:
-        return await text.decode_all(wire.loads, await self._read(session_rows.events_of, run.id))
+    async def events_of(self, run: RunRecord, skip: int = 0) -> list[Event]:
+        bodies = await self._read(session_rows.events_of, run.id, skip)
+        return await text.decode_all(wire.loads, bodies)
 
     async def statistics(self) -> QueueStatistics:
         return await self._read(records.statistics, text.name(self.name))
