@@ -220,7 +220,7 @@ async def test_a_quiet_stream_has_heartbeats(monkeypatch):
         run = await start_run(port := port_of(ambient))
         async with listening(port, run) as stream, trio.open_nursery() as nursery:
             nursery.start_soon(end_after_heartbeats)
-            assert (await stream.next())[0] == "end"
+            assert [kind for kind, _ in await stream.rest()] == ["end"]
 
 
 async def test_it_streams_over_http_2():
