@@ -224,7 +224,8 @@ class ModelLoop:
     async def _save_if_all_wait(self) -> None:
         """The run may now be unloaded, so store what the finished calls gave."""
         results = [result for result in self._results if result.call_id not in self._responded]
-        if all(result.is_waiting or result.is_settled for result in results):
+        unsettled = [result for result in results if not result.is_settled]
+        if unsettled and all(result.is_waiting for result in unsettled):
             finished = [result for result in results if result.is_settled and not result.stopped_by]
             self._state.open_calls = [result.call_id for result in results]
             await self._save_before_stopping(self._respond_early(finished))
