@@ -331,7 +331,7 @@ class Database:
             except Unavailable as cause:
                 failures += 1
                 self.away_at = time.monotonic()
-                if isinstance(cause, InDoubt) and failures == 1:
+                if isinstance(cause, InDoubt) and failures == 1 and not self._closing.is_set():
                     continue  # often only the connection is gone, and nobody need notice
                 message = f"{self.driver.name} is unavailable: {cause}"
                 self._log(f"{message}; work waits, and resumes by itself")
