@@ -181,3 +181,12 @@ async def test_a_run_that_never_starts_has_none_and_an_unknown_one_is_an_error(l
         with pytest.raises(AmbientError, match=r"run\.not_found"):
             async with ambient.handle("unknown").events():
                 pass
+
+
+async def test_a_retry_does_not_go_on_with_the_text_of_the_attempt_that_failed():
+    puppet = Puppet()
+    async with serving(puppet.ambient(None, retry=Retry(2, 0))) as ambient:
+        async with (await ambient.submit(0)).events() as events:
+            puppet.tell(piece("Once"), ValueError(), piece("It was"), "It was", None)
+            pieces = [(e.content_text(), e.interrupted) async for e in events if e.partial]
+    assert pieces == [("Once", False), ("", True), ("It was", False)]

@@ -40,6 +40,17 @@ def offer(run_id: str, event: Event, follows: str | None = None) -> None:
             reader._take(_Offered(event, follows))
 
 
+def break_off(run_id: str) -> None:
+    """An attempt has ended early. The next one's text must not be read as the rest of its own."""
+    if readers := _readers.get():
+        for reader in readers.get(run_id, ()):
+            if reader._writers:
+                reader._writers.clear()
+                reader._take(
+                    _Offered(Event(invocation_id=run_id, partial=True, interrupted=True), None)
+                )
+
+
 @asynccontextmanager
 async def open_reader(
     record: Callable[[], Awaitable[RunRecord]],
@@ -74,6 +85,7 @@ class EventReader(trio.abc.ReceiveChannel[Event]):
         self._newest_offered: Event | None = None
         self._has_overflowed = False
         self._given: set[str] = set()
+        self._writers: set[str] = set()  # the authors that are in the middle of a text
         self._news = trio.Event()
         self._pause = _FIRST_POLL_SECONDS
         self._has_ended = self._has_read_all = self._is_closed = False
@@ -171,6 +183,9 @@ class EventReader(trio.abc.ReceiveChannel[Event]):
             self._newest_offered = None
             return  # its turn has offered it, and has now passed it on to the run
         self._newest_offered = None if offered.follows is None else event
+        if event.content or event.interrupted:
+            is_writing = event.partial and not event.interrupted
+            (self._writers.add if is_writing else self._writers.discard)(event.author)
         if len(self._offered) == _MAX_OFFERED:
             self._offered.clear()
             self._has_overflowed = True

@@ -25,6 +25,7 @@ from ..queue.interface import Attempt
 from ..queue.states import BY_WRAPPER, SMALLEST, UNLOADED, Ending, Outcome
 from ..queue.statistics import Counters, describe
 from ..run.asking import start_new_round
+from ..run.events import break_off
 from ..run.host import Host
 from ..run.journal import final_error
 from ..run.outputs import RunOutput
@@ -86,6 +87,7 @@ class Attempts:
         except BaseException as raised:
             is_task_sound = not await end_abandoned_nurseries()
             passing, error = _split(raised)
+            break_off(run.id)
             last = self._settle(run, None, error)
             if passing is not None:
                 raise passing from None
