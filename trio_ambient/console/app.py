@@ -19,7 +19,7 @@ from . import access
 from .catalog import Catalog
 from .formats import sentence
 from .page import PageContext, Problem, Renderer
-from .pages import actions, approvals, metrics, overview, runs, tasks
+from .pages import actions, approvals, drafts, metrics, overview, runs, tasks
 from .server import serve
 
 logger = logging.getLogger("trio_ambient.console")
@@ -43,6 +43,7 @@ _PAGES: list[tuple[str, str, Page]] = [
     ("GET", "/runs", runs.search),
     ("GET", "/runs/{id}", runs.show),
     ("POST", "/runs/{id}", actions.change_run),
+    ("GET", "/runs/{id}/drafts", drafts.follow),
     ("GET", "/dead-letters/{action}", actions.confirm_dead_letters),
     ("POST", "/dead-letters/{action}", actions.change_dead_letters),
     ("GET", "/approvals", approvals.inbox),

@@ -17,6 +17,7 @@ from ..stores import Store, StoreQueue
 
 MAX_QUEUES = 100
 _SEARCH_SECONDS = 3.0
+_MAX_STREAMS = 16  # each holds one of the server's connections
 
 PageCursor = Sequence[int | None]
 """For each location, the ``before`` of its next page. ``None`` is its start, and 0 its end."""
@@ -65,6 +66,7 @@ class Catalog:
         self._store = store
         self.changing_dead_letters = trio.Lock()
         """Held from the look at a dead letter to its change, so that two clicks make one."""
+        self.streams = trio.CapacityLimiter(_MAX_STREAMS)
 
     async def queues(self) -> list[Queue]:
         """The agents' queues, then the store's others, up to ``MAX_QUEUES``."""

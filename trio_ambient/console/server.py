@@ -71,7 +71,8 @@ async def _serve_connection(app: ASGIApp, connection: Connection) -> None:
         nonlocal open_requests
 
         async def reply(message: Message) -> None:
-            from_client.close()  # or Hypercorn would wait for room in a queue that nobody reads
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                from_client.close()  # or Hypercorn would wait for room in a queue that nobody reads
             with trio.fail_after(_LIMITS.reply_timeout):
                 await send(message)
 

@@ -1,4 +1,4 @@
-// Keeps a page up to date by fetching it again. No request stays open, so none can delay a stop.
+// Keeps a page up to date by fetching it again. Only the text that an agent is writing is streamed.
 "use strict";
 
 const EVERY_MS = 1500;
@@ -16,7 +16,61 @@ const ticked = () => [...document.querySelectorAll("input[name=run]:checked")].m
 const isSending = () => document.querySelector("form[aria-busy]") !== null;
 // Rows must not move or leave while a person is choosing among them.
 const isLive = () => toggle.getAttribute("aria-pressed") === "true" && !ticked().length && !isSending();
-const showLiveness = () => (toggle.textContent = isLive() ? "Live" : "Paused");
+
+function showLiveness() {
+  toggle.textContent = isLive() ? "Live" : "Paused";
+  followDrafts();
+}
+
+let stream = null;
+
+// Only while the page is in sight, since a browser has few connections to one host.
+function followDrafts() {
+  const section = main.hasAttribute("data-live") && document.getElementById("drafts");
+  if (!section || document.hidden || !isLive() || main.hasAttribute("data-stale")) {
+    stream?.close();
+    stream = null;
+    return;
+  }
+  if (stream) return;
+  const list = section.querySelector("ol");
+  const drafts = new Map();
+  let mayHaveMissed;
+  const remove = (items) => {
+    for (const item of items) item.remove();
+    section.hidden = !list.children.length;
+  };
+  stream = new EventSource(section.dataset.source);
+  stream.addEventListener("open", () => {
+    drafts.clear();
+    remove([...list.children]);
+    mayHaveMissed = main.querySelector("h1 .running") !== null;
+  });
+  stream.addEventListener("message", async ({ data }) => {
+    const { speaker, text } = JSON.parse(data);
+    if (text === undefined) {
+      const ended = speaker ? [drafts.get(speaker)].filter(Boolean) : [...drafts.values()];
+      if (speaker) drafts.delete(speaker);
+      else drafts.clear();
+      mayHaveMissed = false;
+      await refresh(); // first, so that the text is never gone from the page
+      return remove(ended);
+    }
+    if (!drafts.has(speaker)) drafts.set(speaker, list.appendChild(newDraft(speaker, mayHaveMissed)));
+    drafts.get(speaker).querySelector("pre").append(text);
+    section.hidden = false;
+  });
+}
+
+function newDraft(speaker, mayHaveMissed) {
+  const make = (tag, className, ...children) => {
+    const element = Object.assign(document.createElement(tag), { className });
+    element.append(...children);
+    return element;
+  };
+  const name = make("p", "speaker", make("strong", "", speaker));
+  return make("li", "agent", name, make("pre", mayHaveMissed ? "prose draft joined" : "prose draft"));
+}
 
 // Changes only what differs, so that focus, ticks, open details and selected text stay as they are.
 function patch(old, fresh) {
@@ -58,7 +112,10 @@ function say(message) {
   main.toggleAttribute("data-stale", Boolean(message));
 }
 
+let refreshes = 0;
+
 async function refresh() {
+  const mine = ++refreshes;
   let response, page;
   try {
     response = await fetch(location.href, { signal: AbortSignal.timeout(PATIENCE_MS) });
@@ -66,7 +123,7 @@ async function refresh() {
   } catch {
     return say("The console does not answer. This page comes back by itself when it does.");
   }
-  if (!isLive()) return;
+  if (!isLive() || mine !== refreshes) return;
   if (main.hasAttribute("data-retry")) {
     if (response.status < 500) location.reload();
   } else if (response.ok) {
@@ -82,6 +139,7 @@ async function refresh() {
 
 async function keepLive() {
   toggle.hidden = false;
+  document.addEventListener("visibilitychange", followDrafts);
   toggle.addEventListener("click", () => {
     toggle.setAttribute("aria-pressed", toggle.getAttribute("aria-pressed") !== "true");
     showLiveness();
@@ -91,6 +149,7 @@ async function keepLive() {
     await new Promise((resolve) => setTimeout(resolve, Math.max(EVERY_MS, Math.min(5 * took, SLOWEST_MS))));
     const began = performance.now();
     if (!document.hidden && isLive()) await refresh();
+    followDrafts();
     took = performance.now() - began;
   }
 }
