@@ -35,7 +35,7 @@ class Admitter:
         """Which bound a new run would exceed, if any. It changes nothing."""
         totals, is_delayed = self._totals, run.not_before is not None
         # Delayed runs have bounds of their own, so that they keep no other trigger out.
-        taken = totals.counts[DELAYED] + totals.counts[INCOMING] if is_delayed else totals.backlog
+        taken = totals.counts[DELAYED] + totals.counts[INCOMING] if is_delayed else totals.pending
         running = 0 if is_delayed else totals.counts[RUNNING]
         held = totals.delayed_bytes if is_delayed else totals.bytes
         refusal: Refusal
@@ -55,7 +55,11 @@ class Admitter:
         if admission.skip:
             return None
         # It takes no new place. It may still take more bytes than the run that it displaces.
-        last = None if admission.join else self._table.tail_of_key_queue(("key", run.key or ""))
+        last = (
+            None
+            if admission.join
+            else self._table.tail_of_key_queue(self._transitions.rivals_of(run))
+        )
         others = totals.bytes - (last.bytes if last else 0)
         return "bytes" if others and others + run.bytes > limits.bytes else None
 
@@ -111,13 +115,13 @@ class Admitter:
         # A retried dead letter skips flow control: it was admitted once, and may be a whole batch.
         if run.key is None or not self._flow.compares_triggers or run.started_at is not None:
             return WAIT_IN_LINE
-        line = ("key", run.key)
+        line = self._transitions.rivals_of(run)
         return self._flow.admit(
             run, self._table.head_of_key_queue(line), self._table.tail_of_key_queue(line), now
         )
 
     def _make_way(self, run: RunState, admission: Admission, now: float) -> None:
-        line = ("key", run.key or "")
+        line = self._transitions.rivals_of(run)
         first, last = self._table.head_of_key_queue(line), self._table.tail_of_key_queue(line)
         if admission.drop_waiting:
             for other in reversed(self._table.runs_in_key_queue(line)):
@@ -134,7 +138,7 @@ class Admitter:
             run.not_before = self._flow.gathers_until(run, since, now)
 
     def _join(self, run: RunState, admission: Admission, now: float) -> None:
-        batch = self._table.tail_of_key_queue(("key", run.key or ""))
+        batch = self._table.tail_of_key_queue(self._transitions.rivals_of(run))
         assert batch is not None and admission.gather_since is not None
         self._table.join(batch, run)
         if run.state != NEW:

@@ -98,7 +98,7 @@ class Classifier:
         has_no_key_function = self.key is None and self.session is None
         needs_key = self.flow.batch or (has_no_key_function and self.flow.compares_triggers)
         if key is None and needs_key and run.parent is None:
-            # With the tenant, so that one tenant's trigger never joins or displaces another's.
+            # With the tenant, so that no tenant waits in line behind another.
             key = trigger.source if tenant is None else f"{trigger.source} for {tenant}"
         user = None if self.user_id is None else _name(self.user_id(trigger))
         head_start = run.head_start

@@ -132,7 +132,7 @@ class Flow:
     def admit(
         self, run: RunState, first: RunState | None, last: RunState | None, now: float
     ) -> Admission:
-        """``first`` and ``last`` are the two ends of the line of the newcomer's key."""
+        """``first`` and ``last`` are the two ends of the line of the newcomer's key and tenant."""
         if run.is_answer or run.parent is not None:
             return WAIT_IN_LINE
         if self.batch:
@@ -168,6 +168,9 @@ class Flow:
         quiet = self.debounce or 0.0
         longest = 10 * quiet if self.max_debounce is None else self.max_debounce
         return min(now + quiet, since + longest)
+
+
+NO_FLOW = Flow()
 
 
 def is_gathering(run: RunState, now: float) -> bool:

@@ -62,7 +62,7 @@ class Scheduler:
         self._totals.reports_dead |= flow.reports_dead
         self._flow = flow
         self._order = StartOrder(table, flow)
-        self._transitions = Transitions(table, self._order)
+        self._transitions = Transitions(table, flow, self._order)
         self._trees = Trees(table, self._transitions)
         self._admitter = Admitter(table, flow, self._transitions, self._trees)
         self.set_idle = self._transitions.set_idle
@@ -103,6 +103,10 @@ class Scheduler:
         run.take_labels(labelled)
         self._transitions.move(run, INCOMING, now)
         self._admitter.place(run, now)
+
+    def withdraw(self, run: RunState, now: float) -> None:
+        """Take an incoming run out of the counts, as if it had never come."""
+        self._transitions.move(run, NEW, now)
 
     def fire_timers(self, now: float) -> None:
         """Let time pass. Call it before anything else, once ``totals.next_timer`` has come."""

@@ -124,6 +124,7 @@ class RunState:
     ticket: int | None = None
     not_before: float | None = None
     reason: str | None = None  # why it last had to wait until `not_before`
+    is_set_aside: bool = False  # it waits, but does not count against the queue's `max_pending`
     gathering_since: float | None = None  # when its burst or batch began, until that closes
 
     attempts: int = 0

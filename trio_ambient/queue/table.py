@@ -8,7 +8,7 @@ import bisect
 import heapq
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import attrs
@@ -40,7 +40,8 @@ class Totals:
     """A queue in a few numbers. Only the scheduler's transitions change them."""
 
     counts: dict[str, int] = attrs.Factory(lambda: dict.fromkeys([NEW, *STATUS_OF], 0))
-    backlog: int = 0  # runs that count against `max_pending`
+    backlog: int = 0  # runs that count against `max_pending`, unless they are set aside
+    set_aside: int = 0  # behind a long wait, or past their tenant's limit: only bytes bound these
     bytes: int = 0  # of the open runs that are neither running nor delayed
     delayed_bytes: int = 0
     tickets: int = 0  # the last one handed out: they order things that happen at the same time
@@ -59,6 +60,10 @@ class Totals:
     last_signal: float = -math.inf  # when the latest was sent
     # By a summary of the budgets that runs may be waiting for: the ticket of the last to begin.
     budget_waits: dict[str, int] = attrs.Factory(dict)
+
+    @property
+    def pending(self) -> int:
+        return self.backlog - self.set_aside
 
     def next_ticket(self) -> int:
         self.tickets += 1
@@ -214,8 +219,11 @@ class RunTable(Protocol):
 
     def runs_in_key_queue(self, line: KeyQueueName) -> Sequence[RunState]: ...
 
+    def newest_in_key_queue(self, line: KeyQueueName) -> Iterable[RunState]:
+        """From its back, as far as they are at hand."""
+
     def original_of(self, run: RunState) -> str | None:
-        """The id of the run that already has this new run's trigger, if one is remembered."""
+        """The id of the run of its tenant that has this new run's trigger, if one is remembered."""
 
     def insert(self, run: RunState) -> None:
         """Keep a new run, give it a number, and remember its trigger's id."""

@@ -5,7 +5,12 @@ A run stands in its key's line and its session's from its admission to its end. 
 each other.
 """
 
+import json
+import math
+from itertools import takewhile
+
 from .approvals import withdraw_open
+from .flow import Flow
 from .journal import call_of
 from .messages import Ended, Probe
 from .ordering import StartOrder
@@ -24,6 +29,7 @@ from .states import (
     RUNNING,
     SLEEPING,
     STATUS_OF,
+    SUSPENDED,
     Parent,
     RunState,
     why_no_result,
@@ -32,6 +38,8 @@ from .table import KeyQueueName, RunTable
 
 MAX_UNREPORTED = 100_000
 """Past this many dead letters that ``on_dead`` has yet to hear of, new ones are only logged."""
+
+_LONG_WAIT_SECONDS = 60.0
 
 _STATES = [NEW, *STATUS_OF]
 _IN_BACKLOG = {state: int(state in BACKLOG) for state in _STATES}
@@ -58,8 +66,14 @@ def key_queues_of(run: RunState) -> list[KeyQueueName]:
     ]
 
 
+TENANTS_KEY = "tenant's key"
+"""The kind of line that has one tenant's part of a key's line, in which flow control looks."""
+
+
 class Transitions:
-    def __init__(self, table: RunTable, order: StartOrder) -> None:
+    def __init__(self, table: RunTable, flow: Flow, order: StartOrder) -> None:
+        self._has_tenants_lines = flow.tenants is not None and flow.compares_triggers
+        self._tenants_max_pending = (flow.tenants and flow.tenants.max_pending) or math.inf
         self._table = table
         self._totals = table.totals
         self._order = order
@@ -75,6 +89,9 @@ class Transitions:
         if in_backlog or in_bytes:
             totals.backlog += in_backlog
             totals.bytes += in_bytes * run.bytes
+            if run.is_set_aside and in_backlog:
+                run.is_set_aside = False
+                totals.set_aside -= 1
         elif old == RUNNING and run.tenant is None:
             return  # a run that ends was in no index, and enters none
 
@@ -99,6 +116,8 @@ class Transitions:
             run.ticket = totals.next_ticket()
             table.timers.add(run, run.not_before, run.ticket)
             totals.next_timer = min(totals.next_timer, run.not_before)
+            if _waits_long(run, now):
+                self._set_aside_with_its_lines(run)
         elif new == RESUMED:
             table.resumed.add(run, run.number, 0)
 
@@ -111,12 +130,21 @@ class Transitions:
 
     def join_key_queues(self, run: RunState, now: float) -> None:
         run.position = self._totals.next_ticket()
-        for line in key_queues_of(run):
+        for line in self._all_lines_of(run):
             self._table.append_to_key_queue(line, run)
-        if not self._advance_if_first(run, now):
+        if (blocker := self.blocker_of(run)) is None:
+            self._advance(run, now)
+        else:
             self.move(run, BLOCKED, now)
+            if _waits_long(blocker, now):
+                self._set_aside(run)
             if run.parent is not None:
                 self._look_for_deadlock(run, run.parent)
+
+    def rivals_of(self, run: RunState) -> KeyQueueName:
+        """The line of the runs that this one may join or displace: never another tenant's."""
+        line = key_queues_of(run)[0]
+        return (TENANTS_KEY, json.dumps([line[1], run.tenant])) if self._has_tenants_lines else line
 
     def set_idle(self, run: RunState, is_idle: bool, now: float) -> None:
         """A running run that has given up its slot does not count against its tenant's limit."""
@@ -142,7 +170,7 @@ class Transitions:
                 self.set_report_time(run, now)
         self.move(run, state, now)
         if run.position is not None:
-            self._leave_key_queues(run, now)
+            self.leave_key_queues(run, now)
         if run.asked:
             self.withdraw_approvals(run, now)
         if run.awaits_signals:
@@ -201,27 +229,47 @@ class Transitions:
                 first.probed_for, address = call, self._table.address
                 self._table.send(address, Probe(first.id, address, run.id, parent.ancestors))
 
-    def _leave_key_queues(self, run: RunState, now: float) -> None:
-        lines = key_queues_of(run)
-        for line in lines:
+    def _all_lines_of(self, run: RunState) -> list[KeyQueueName]:
+        if self._has_tenants_lines and run.key is not None:
+            return [*key_queues_of(run), self.rivals_of(run)]
+        return key_queues_of(run)
+
+    def leave_key_queues(self, run: RunState, now: float) -> None:
+        for line in self._all_lines_of(run):
             self._table.remove_from_key_queue(line, run)
         run.position = None
-        for line in lines:
+        for line in key_queues_of(run):
             if (first := self._table.head_of_key_queue(line)) and first.state == BLOCKED:
                 self._advance_if_first(first, now)
 
-    def _advance_if_first(self, run: RunState, now: float) -> bool:
-        if self.blocker_of(run) is not None:
-            return False
+    def _advance_if_first(self, run: RunState, now: float) -> None:
+        if self.blocker_of(run) is None:
+            self._advance(run, now)
+
+    def _advance(self, run: RunState, now: float) -> None:
         if run.not_before is not None and now < run.not_before:
             self.move(run, SLEEPING, now)
         else:
             self.make_ready(run, now)
-        return True
+
+    def _set_aside(self, run: RunState) -> None:
+        """Until it starts, it will not count against the bound that all senders share."""
+        self._totals.set_aside += not run.is_set_aside
+        run.is_set_aside = True
+
+    def _set_aside_with_its_lines(self, run: RunState) -> None:
+        if run.state == SLEEPING:
+            self._set_aside(run)
+        for line in key_queues_of(run) if run.position is not None else ():
+            newest = self._table.newest_in_key_queue(line)
+            for other in takewhile(lambda each: each is not run and not each.is_set_aside, newest):
+                self._set_aside(other)
 
     def _move_in_tenant(self, run: RunState, name: str, old: str, now: float) -> None:
         tenant, new = self._table.tenant(name), run.state
         tenant.backlog += _IN_BACKLOG[new] - _IN_BACKLOG[old]
+        if _IN_BACKLOG[new] > _IN_BACKLOG[old] and tenant.backlog > self._tenants_max_pending:
+            self._set_aside(run)  # it could not be refused, as a follow-up or a retry cannot
         tenant.running += (new == RUNNING) - (old == RUNNING)
         tenant.ready += (new == READY) - (old == READY)
         if old == READY:
@@ -231,3 +279,11 @@ class Transitions:
         self._order.review(tenant, now)
         if tenant.is_idle:
             self._table.release(tenant)
+
+
+def _waits_long(run: RunState, now: float) -> bool:
+    """Whether senders should not be held up for it. For a spent budget, they should."""
+    if run.state != SLEEPING:
+        return run.state == SUSPENDED
+    is_long = (run.not_before or 0.0) > now + _LONG_WAIT_SECONDS
+    return is_long and run.gathering_since is None and (run.reason != "budget" or bool(run.tenant))

@@ -49,6 +49,7 @@ class Line:
         self.users: dict[str, object] = {}  # the task that each name belongs to
         self.unreached: dict[str, Entry] = {}  # recorded entries that this attempt has not come to
         self.replayed = trio.Event()
+        self.nurseries_to_close = 0  # between the task that had the last outcome, and its race
         self._turns: OrderedDict[str, trio.Event] = OrderedDict()
         self._recorded: dict[str, Entry] = {}  # what must pass before anything new begins
         self._passed = 0  # the latest order among those that have
@@ -255,6 +256,12 @@ class Call:
         await self._activity.take_slot()
         if not self._is_alone and not (turn := self._line.join(self.key)).is_set():
             await self._wait_in_replay(turn)
+        if not self._is_alone:
+            # The last outcome may win a race only once some nurseries have closed. Trio takes up to
+            # two turns for each, and has no way to wait for that.
+            for _ in range(2 * self._line.nurseries_to_close):
+                await trio.lowlevel.checkpoint()
+            self._line.nurseries_to_close = max(self.part.depth_of_caller() - 1, 0)
         await trio.lowlevel.checkpoint_if_cancelled()
         return self.entry
 

@@ -112,6 +112,15 @@ class Part:
         self.task = trio.lowlevel.current_task()
         self._nurseries = len(self.task.child_nurseries)
 
+    def depth_of_caller(self) -> int:
+        """How many of this part's nurseries are around the calling code."""
+        task = trio.lowlevel.current_task()
+        depth = len(task.child_nurseries)
+        while task is not self.task and (nursery := task.parent_nursery) is not None:
+            task = nursery.parent_task
+            depth += task.child_nurseries.index(nursery) + 1
+        return depth - self._nurseries
+
     def pause(self, change: int, waiting: int = 0) -> None:
         was_at_work = not self._pauses
         self._pauses += change

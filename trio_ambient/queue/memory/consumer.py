@@ -111,7 +111,7 @@ class MemoryConsumer(Consumer):
 
     @property
     def room(self) -> int:
-        return int(self._limits.runs) - self._totals.backlog
+        return int(self._limits.runs) - self._totals.pending
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:

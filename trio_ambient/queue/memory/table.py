@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -19,6 +19,8 @@ MAX_FINISHED = 1000
 MAX_FINISHED_BYTES = 16 * 2**20
 _ENTRY_BYTES = 400
 _CHILD_BYTES = 1500
+
+_Identity = tuple[str, str, str | None]  # a trigger's source, id and tenant
 
 
 @attrs.define
@@ -59,10 +61,10 @@ class MemoryTable:
         self._tenants: dict[str, tuple[Tenant, HeapIndex[RunState]]] = {}
         self._lines: dict[KeyQueueName, OrderedDict[RunState, None]] = {}
         self.windows = Windows()
-        self._remembered: OrderedDict[tuple[str, str], str] = OrderedDict()
+        self._remembered: OrderedDict[_Identity, str] = OrderedDict()
         self._max_remembered = max_remembered
         # Submitted runs that are still open, but whose ids no longer fit in `_remembered`.
-        self._still_open: dict[tuple[str, str], str] = {}
+        self._still_open: dict[_Identity, str] = {}
         self._member_ids: dict[RunState, list[str]] = {}
         self.finished: deque[RunState] = deque()
         self.has_expired_runs = False
@@ -109,16 +111,18 @@ class MemoryTable:
     def runs_in_key_queue(self, line: KeyQueueName) -> Sequence[RunState]:
         return list(self._lines.get(line, ()))
 
+    def newest_in_key_queue(self, line: KeyQueueName) -> Iterable[RunState]:
+        return reversed(self._lines.get(line, ()))
+
     def original_of(self, run: RunState) -> str | None:
-        trigger = run.triggers[0]
-        identity = (trigger.source, trigger.id)
+        identity = (run.triggers[0].source, run.triggers[0].id, run.tenant)
         return self._remembered.get(identity) or self._still_open.get(identity)
 
     def insert(self, run: RunState) -> None:
         run.number = self.last_number = self.last_number + 1
         self.runs[run.id] = run
         if run.parent is None:
-            self._remember((run.triggers[0].source, run.triggers[0].id), run.id)
+            self._remember((run.triggers[0].source, run.triggers[0].id, run.tenant), run.id)
         else:
             # The children of one run are listed together, so their numbers must differ.
             theirs = run.parent.queue.table
@@ -128,19 +132,19 @@ class MemoryTable:
 
     def join(self, batch: RunState, member: RunState) -> None:
         batch.triggers += member.triggers
-        self._remember((member.triggers[0].source, member.triggers[0].id), batch.id)
+        self._remember(_identities_of(member)[0], batch.id)
         if member.number:  # it was a delayed run, whose id is known outside
             self.runs[member.id] = batch
             self._member_ids.setdefault(batch, []).append(member.id)
             self._on_ended(member)
 
     def forget_triggers(self, run: RunState) -> None:
-        for trigger in run.triggers:
-            if self._remembered.get((trigger.source, trigger.id)) == run.id:
-                del self._remembered[trigger.source, trigger.id]
+        for identity in _identities_of(run):
+            if self._remembered.get(identity) == run.id:
+                del self._remembered[identity]
 
     def recall_triggers(self, run: RunState) -> bool:
-        identities = [(trigger.source, trigger.id) for trigger in run.triggers]
+        identities = _identities_of(run)
         if any(identity in self._remembered for identity in identities):
             return False
         for identity in identities:
@@ -167,8 +171,8 @@ class MemoryTable:
         self._finished_bytes += self._bytes_of(run)
         while len(finished) > self._max_finished or self._finished_bytes > MAX_FINISHED_BYTES:
             self._expire(finished.popleft())
-        for trigger in run.triggers if self._still_open else ():
-            self._still_open.pop((trigger.source, trigger.id), None)
+        for identity in _identities_of(run) if self._still_open else ():
+            self._still_open.pop(identity, None)
         self._on_ended(run)
 
     def reopen(self, run: RunState) -> None:
@@ -295,7 +299,7 @@ class MemoryTable:
             for member_id in self._member_ids.pop(run, ()):
                 del self.runs[member_id]
 
-    def _remember(self, identity: tuple[str, str], run_id: str) -> None:
+    def _remember(self, identity: _Identity, run_id: str) -> None:
         self._remembered[identity] = run_id
         if len(self._remembered) > self._max_remembered:
             oldest, its_run = self._remembered.popitem(last=False)
@@ -305,3 +309,7 @@ class MemoryTable:
                 and run.state not in FINAL
             ):
                 self._still_open[oldest] = its_run
+
+
+def _identities_of(run: RunState) -> list[_Identity]:
+    return [(trigger.source, trigger.id, run.tenant) for trigger in run.triggers]

@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from ...errors import AmbientError
-from ...queue.flow import Flow
+from ...queue.flow import NO_FLOW, Flow
 from ...queue.scheduler import Scheduler
 from ...queue.states import INCOMING, RESUMED, RunState
 from ...queue.table import Totals
@@ -20,8 +20,6 @@ from ..drivers.driver import Transaction
 from .clock import mend_if_clock_went_back
 from .rows import QueueName, ask_for_bodies
 from .table import SqlTable
-
-_NO_FLOW = Flow()
 
 
 @attrs.define
@@ -60,14 +58,14 @@ class QueueProcedure:
     flow: Flow | None
 
     def __call__(self, tx: Transaction, operations: Sequence[Operation]) -> list[Any]:
-        flow = self.flow or _NO_FLOW
+        flow = self.flow or NO_FLOW
         # Copies, because a procedure that is rolled back runs again.
         offers = [[(copy_of_new(run), body) for run, body in op.offers] for op in operations]
         read_table = partial(
             SqlTable,
             tx,
             self.queue.stored,
-            flow,
+            self.flow,
             starts=sum(op.starts for op in operations),
             changing=[op.number for op in operations if op.number is not None],
             offered=[offer for its in offers for offer in its],

@@ -95,7 +95,7 @@ class StoreConsumer(Consumer):
     @property
     def room(self) -> int:
         most = min(self._limits.runs, self._limits.open_runs - self._watcher.totals.counts[RUNNING])
-        return int(most) - self._watcher.totals.backlog
+        return int(most) - self._watcher.totals.pending
 
     @property
     def epoch(self) -> float:
@@ -391,5 +391,5 @@ def _of(attempt: Attempt, apply: Callable[..., object], argument: object) -> Ope
 
 def _load(totals: Totals) -> tuple[int, ...]:
     """What the queue's bounds count."""
-    open_runs = totals.backlog + totals.counts[RUNNING]
-    return totals.backlog, open_runs, totals.bytes, totals.delayed_bytes
+    open_runs = totals.pending + totals.counts[RUNNING]
+    return totals.pending, open_runs, totals.bytes, totals.delayed_bytes

@@ -25,7 +25,7 @@ from ...queue.table import Totals
 from ..database import PATIENCE_SECONDS, Database
 from ..drivers.driver import CHANNEL, Statements, Transaction
 from ..text import name, readable
-from . import operations
+from . import operations, settings
 from .changes import Operation, QueueChange, QueueProcedure
 from .rows import QueueName, totals_of
 from .settings import MAX_BACKLOG, MAX_BACKLOG_BYTES
@@ -85,8 +85,7 @@ def add_signal(tx: Statements, queue: QueueName, signal: SignalState) -> None:
 
 def has_tenants(tx: Statements, queue: QueueName) -> bool:
     _begin_writing(tx)
-    select = "SELECT 1 FROM ambient_queue_settings WHERE name = ? AND has_tenants"
-    return bool(tx.all(select, queue.stored))
+    return settings.has_tenants(tx, queue.stored)
 
 
 def earlier_run(tx: Statements, queue: QueueName, trigger_id: str) -> str | None:
@@ -149,7 +148,7 @@ def room(tx: Statements, queue: QueueName, kind: Kind) -> Room:
             return Room(0, 0)
         return Room(_SIGNAL_LIMITS.signals - rows, _SIGNAL_LIMITS.bytes - size)
     is_delayed = kind == "delayed run"
-    rows += totals.counts[DELAYED] + totals.counts[INCOMING] if is_delayed else totals.backlog
+    rows += totals.counts[DELAYED] + totals.counts[INCOMING] if is_delayed else totals.pending
     size += totals.delayed_bytes if is_delayed else totals.bytes
     return Room((max_runs or MAX_BACKLOG) - rows, (max_bytes or MAX_BACKLOG_BYTES) - size, not size)
 

@@ -53,6 +53,8 @@ def put(
     """Accept as many of the first runs as fit, or say why none does."""
     scheduler, now = change.scheduler, change.now
     accept = scheduler.accept if classified else scheduler.accept_unclassified
+    if not classified:
+        change.table.triggers.unclassified.update(runs)
     accepted: list[Accepted] = []
     for run in runs:
         if due is not NOW:
@@ -67,10 +69,22 @@ def put(
 
 def classify(change: QueueChange, numbers: list[int], labelled: list[RunState | None]) -> None:
     """``labelled`` has a classified copy of each run, or ``None`` for one that is filtered out."""
-    change.table.load(numbers)
-    change.table.prefetch_for([like for like in labelled if like], ())
-    for number, like in zip(numbers, labelled, strict=True):
-        if (run := change.run(number)) and run.state == INCOMING:  # or another worker was first
+    table = change.table
+    table.load(numbers)
+    table.prefetch_for([like for like in labelled if like], ())
+    incoming = [
+        (run, like)
+        for number, like in zip(numbers, labelled, strict=True)
+        if (run := change.run(number)) and run.state == INCOMING  # or another worker was first
+    ]
+    originals = table.originals_of_classified(
+        [like for _, like in incoming if like and like.parent is None and like.signal is None]
+    )
+    for run, like in incoming:
+        if (original := originals.get(run.id)) is not None:
+            change.scheduler.withdraw(run, change.now)
+            table.replace_by_alias(run, original)
+        else:
             change.scheduler.classify(run, like, change.now)
 
 

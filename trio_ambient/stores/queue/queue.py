@@ -43,7 +43,7 @@ from .changes import Operation
 from .client import QueueClient
 from .consumer import StoreConsumer
 from .rows import QueueName, body_of
-from .settings import MAX_BACKLOG, MAX_BACKLOG_BYTES, Program, QueueSettings
+from .settings import MAX_BACKLOG, MAX_BACKLOG_BYTES, Program, QueueSettings, has_tenants
 
 if TYPE_CHECKING:
     from ..store import Store
@@ -116,8 +116,8 @@ class StoreQueue(Queue):
         self, name: str, payload: Any = None, *, id: str | None = None, tenant: object = None
     ) -> None:
         """Send a signal, as ``AmbientAgent.signal`` does, whether or not any worker is up."""
-        has_tenants = tenant is None and await self._read(_has_tenants, text.name(self.name))
-        await send_signal(self, checked_signal(name, payload, id, tenant, has_tenants))
+        needs_tenant = tenant is None and await self._read(has_tenants, text.name(self.name))
+        await send_signal(self, checked_signal(name, payload, id, tenant, needs_tenant))
 
     @property
     def schedules(self) -> Schedules:
@@ -296,10 +296,6 @@ class StoreQueue(Queue):
             found = await _locate(store._database, run)
             change = Operation(operation, (found.number, *arguments), found.number)
             return await store._client(text.readable(found.queue)).ask(change)
-
-
-def _has_tenants(tx: Transaction, queue: str) -> bool:
-    return bool(tx.value("SELECT has_tenants FROM ambient_queue_settings WHERE name = ?", queue))
 
 
 async def _read_run(

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ...queue.flow import Flow
 from ...queue.records import QueueStatistics, RunRecord, Wait, as_record, queue_statistics
 from ...queue.scheduler import Scheduler
 from ...queue.states import FINAL, RUNNING, FailedAttempt, RunState, has_lost_worker
@@ -15,7 +14,6 @@ from . import previews, rows
 from .rows import decode_triggers
 from .table import SqlTable
 
-_NO_FLOW = Flow()
 _BY_NUMBER = "SELECT number, queue, id, state FROM ambient_runs WHERE number = ?"
 _BY_ID = "SELECT number, queue, id, state FROM ambient_runs WHERE id = ?"
 _BY_FORMER_ID = "SELECT former_run, run FROM ambient_run_triggers WHERE former_run = ?"
@@ -152,7 +150,7 @@ def stored_queues(tx: Transaction, queue: str | None) -> list[str]:
 
 
 def _waits(tx: Transaction, queue: str, numbers: list[int]) -> list[tuple[int, Wait | None]]:
-    table = SqlTable(tx, queue, _NO_FLOW)
+    table = SqlTable(tx, queue, None)
     runs, scheduler = table.load(numbers), Scheduler(table, _NO_FLOW)
     table.prefetch_for(runs, ())
     return [(run.number, scheduler.waiting_for(run, tx.now)) for run in runs]

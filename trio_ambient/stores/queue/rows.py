@@ -252,8 +252,10 @@ def decode_trigger(body: str) -> TriggerEvent:
 
 Identity = tuple[str, str]  # the stored names of a trigger's id and its source
 
-_ORIGINAL = """
-SELECT id, source, (SELECT id FROM ambient_runs WHERE number = run)
+_OF_ITS_RUN = "FROM ambient_runs WHERE number = run"
+_ORIGINALS = f"""
+SELECT id, source, (SELECT id {_OF_ITS_RUN}),
+    (SELECT CASE WHEN state <> 'incoming' THEN tenant_name END {_OF_ITS_RUN})
 FROM ambient_run_triggers $indexed_by_ambient_run_triggers_id
 WHERE id = ? AND source = ? AND queue = ? AND remembered
 """
@@ -263,46 +265,72 @@ _SET_REMEMBERED = "UPDATE ambient_run_triggers SET remembered = ? WHERE run = ?"
 
 
 class TriggerRows:
-    """One transaction's view of a queue's triggers: which ids are known, and which run has each."""
+    """One transaction's view of a queue's triggers: which ids are known, and which runs have each.
 
-    def __init__(self, tx: Transaction, queue: str) -> None:
+    With ``per_tenant``, an id is each tenant's own.
+    """
+
+    def __init__(self, tx: Transaction, queue: str, per_tenant: Callable[[], bool]) -> None:
         self._tx = tx
         self._queue = queue
+        self._per_tenant = per_tenant
+        self.unclassified: set[RunState] = set()  # the new runs whose tenants nobody knows yet
         self._offered: dict[RunState, tuple[Identity, str]] = {}  # new runs, with their bodies
-        self._originals: dict[Identity, str | None] = {}
+        # The ids of the runs, each with its tenant's stored name, or `None` until it is classified.
+        self._originals: dict[Identity, dict[str, str | None]] = {}
         self._added: list[tuple[RunState, int, Identity, str]] = []
         self._moved: list[tuple[RunState, int, RunState]] = []
 
     def offer(self, runs: Iterable[tuple[RunState, str]]) -> Callable[[], None]:
         """Name the new runs that may be taken in. Call the result before asking about them."""
         for run, body in runs:
-            trigger = run.triggers[0]
-            self._offered[run] = ((name(str(trigger.id)), name(trigger.source)), body)
+            self._offered[run] = (_identity_of(run), body)
         return self._look_up({identity for identity, _ in self._offered.values()})
 
     def original_of(self, run: RunState) -> str | None:
-        return self._originals[self._offered[run][0]]
+        runs = self._originals[self._offered[run][0]]
+        if not (runs and self._per_tenant()):
+            return next(iter(runs), None)
+        return _first_of_tenant(runs, run) if run not in self.unclassified else None
+
+    def originals_of_classified(self, runs: Sequence[RunState]) -> list[str | None]:
+        """For incoming runs, once their tenants are known. They may repeat each other too."""
+        self._look_up(set(map(_identity_of, runs)))()
+        originals = []
+        for run in runs:
+            known = self._originals[_identity_of(run)]
+            known.pop(run.id, None)
+            originals.append(original := _first_of_tenant(known, run))
+            if original is None:
+                known[run.id] = tenant_name(run.tenant)
+        return originals
 
     def add(self, run: RunState, position: int, new: RunState) -> None:
         """Give ``run`` the trigger of ``new``, which is itself or has joined it."""
         if new in self._offered:
             identity, body = self._offered[new]
-            self._originals[identity] = run.id
+            self._originals[identity][run.id] = (
+                None if new in self.unclassified else tenant_name(run.tenant)
+            )
             self._added.append((run, position, identity, body))
         else:
             self._moved.append((run, position, new))
 
     def forget(self, run: RunState) -> None:
         self._tx.run(_SET_REMEMBERED, False, run.number)
-        self._originals = {key: None if id == run.id else id for key, id in self._originals.items()}
+        for runs in self._originals.values():
+            runs.pop(run.id, None)
 
     def recall(self, run: RunState) -> bool:
         select = "SELECT id, source FROM ambient_run_triggers WHERE run = ?"
         self._look_up(identities := set(self._tx.all(select, run.number)))()
-        if any(self._originals[identity] not in (None, run.id) for identity in identities):
-            return False
+        for runs in map(self._originals.__getitem__, identities):
+            runs.pop(run.id, None)
+            if runs and (not self._per_tenant() or _first_of_tenant(runs, run)):
+                return False
         self._tx.run(_SET_REMEMBERED, True, run.number)
-        self._originals.update(dict.fromkeys(identities, run.id))
+        for identity in identities:
+            self._originals[identity][run.id] = tenant_name(run.tenant)
         return True
 
     def save(self) -> None:
@@ -322,6 +350,20 @@ class TriggerRows:
 
     def _look_up(self, identities: set[Identity]) -> Callable[[], None]:
         wanted = identities - self._originals.keys()
-        self._originals.update(dict.fromkeys(wanted))
-        answer = self._tx.ask_each(_ORIGINAL, [(*identity, self._queue) for identity in wanted])
-        return lambda: self._originals.update({(id, source): run for id, source, run in answer()})
+        self._originals.update((identity, {}) for identity in wanted)
+        answer = self._tx.ask_each(_ORIGINALS, [(*identity, self._queue) for identity in wanted])
+
+        def read() -> None:
+            for id, source, run_id, tenant in answer():
+                self._originals[id, source][run_id] = tenant
+
+        return read
+
+
+def _identity_of(run: RunState) -> Identity:
+    return name(str(run.triggers[0].id)), name(run.triggers[0].source)
+
+
+def _first_of_tenant(runs: Mapping[str, str | None], like: RunState) -> str | None:
+    wanted = tenant_name(like.tenant)
+    return next((run_id for run_id, tenant in runs.items() if tenant == wanted), None)

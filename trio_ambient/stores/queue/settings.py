@@ -11,7 +11,7 @@ import attrs
 from ...errors import AmbientError
 from ...queue.states import DEAD, OPEN
 from ..database import Database
-from ..drivers.driver import Transaction, overwrite
+from ..drivers.driver import Statements, Transaction, overwrite
 from ..text import name, readable
 from .rows import QueueName, totals_of
 
@@ -37,6 +37,12 @@ def record(tx: Transaction, queue: QueueName, settings: QueueSettings) -> None:
     row = (queue.stored, *settings, tx.now)
     tx.insert(
         "ambient_queue_settings", ("name", *columns), [row], on_conflict=overwrite("name", columns)
+    )
+
+
+def has_tenants(tx: Statements, queue: str) -> bool:
+    return bool(
+        tx.all("SELECT 1 FROM ambient_queue_settings WHERE name = ? AND has_tenants", queue)
     )
 
 

@@ -11,13 +11,13 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 
 from ...queue.approvals import ApprovalState
-from ...queue.flow import Flow
+from ...queue.flow import NO_FLOW, Flow
 from ...queue.journal import Entry
 from ...queue.messages import Message
 from ...queue.signals import SignalName, SignalState
 from ...queue.states import HAS_TIMER, OPEN, RESUMED, FailedAttempt, RunState
 from ...queue.table import Index, KeyQueueName, Tenant, Window, scope_of
-from ...queue.transitions import key_queues_of
+from ...queue.transitions import TENANTS_KEY, key_queues_of
 from ..drivers.driver import Row, Transaction
 from ..text import name, readable
 from . import rows
@@ -25,6 +25,7 @@ from .approvals import ApprovalRows
 from .journal import JournalRows, SignalRows
 from .paging import START, PagedIndex, SortKey
 from .rows import COLUMNS, NOT_BEFORE, POSITION, RANK, TICKET, Forget, TriggerRows
+from .settings import has_tenants
 from .tenants import TenantRows, WindowRows
 
 Entries = list[tuple[float, int, RunState]]
@@ -58,11 +59,15 @@ WHERE queue = ? AND state = 'resumed' AND number + 0 > ? ORDER BY number + 0 LIM
 # A line is read from its front (+1) or from its back (-1).
 _LINE = {
     (kind, direction): f"""
-    SELECT {COLUMNS} FROM ambient_runs $indexed_by_ambient_runs_{kind}
-    WHERE queue = ? AND {kind}_name = ? AND position {beyond} ?
+    SELECT {COLUMNS} FROM ambient_runs $indexed_by_ambient_runs_{column}
+    WHERE queue = ? AND {column}_name = ? {condition} AND position {beyond} ?
     ORDER BY position {order} LIMIT ?
     """
-    for kind in ("key", "session")
+    for kind, column, condition in (
+        ("key", "key", ""),
+        ("session", "session", ""),
+        (TENANTS_KEY, "key", "AND tenant_name || '' = ?"),
+    )
     for direction, beyond, order in ((1, ">", ""), (-1, "<", "DESC"))
 }
 _SAVE_TOTALS = """
@@ -82,7 +87,7 @@ class SqlTable:
         self,
         tx: Transaction,
         queue: str,
-        flow: Flow,
+        flow: Flow | None,
         *,
         starts: int = 0,
         changing: Sequence[int] = (),
@@ -90,9 +95,10 @@ class SqlTable:
     ) -> None:
         self._tx = tx
         self._queue = queue
-        self._flow = flow
+        self._knows_flow = flow is not None
+        self._flow = flow = flow or NO_FLOW
         self._page = page = starts or 1
-        self.triggers = TriggerRows(tx, queue)
+        self.triggers = TriggerRows(tx, queue, self._has_tenants)
         self._take_numbers = tx.ask_for_run_numbers(len(offered))
         read_originals = self.triggers.offer(offered)
         read_changing = tx.ask(_BY_NUMBER, list(changing)) if changing else list
@@ -165,6 +171,21 @@ class SqlTable:
         for number in numbers:
             self._loaded.pop(number, None)
 
+    def originals_of_classified(self, runs: Sequence[RunState]) -> dict[str, str | None]:
+        """With tenants, only now can we tell whether an incoming run repeats an id."""
+        if self._flow.tenants is None:
+            return {}
+        originals = self.triggers.originals_of_classified(runs)
+        return {run.id: original for run, original in zip(runs, originals, strict=True)}
+
+    def replace_by_alias(self, duplicate: RunState, original: str) -> None:
+        alias = (duplicate.id, original, self._tx.now)
+        self._tx.insert("ambient_run_aliases", ("alias", "run_id", "checked_at"), [alias])
+        self._tx.run("DELETE FROM ambient_run_triggers WHERE run = ?", duplicate.number)
+        self._tx.run("DELETE FROM ambient_runs WHERE number = ?", duplicate.number)
+        self.forget_runs([duplicate.number])
+        self.ended_runs.append(duplicate)  # whoever awaits it must now follow the original
+
     def save(self) -> None:
         tx = self._tx
         if self._new:
@@ -226,6 +247,10 @@ class SqlTable:
 
     def runs_in_key_queue(self, line: KeyQueueName) -> Sequence[RunState]:
         return self._line(line, 1).all()
+
+    def newest_in_key_queue(self, line: KeyQueueName) -> Iterable[RunState]:
+        """None are at hand, and against a store's far larger bounds they count for little."""
+        return ()
 
     def original_of(self, run: RunState) -> str | None:
         return self.triggers.original_of(run)
@@ -315,6 +340,11 @@ class SqlTable:
 
     # What follows reads rows.
 
+    def _has_tenants(self) -> bool:
+        if self._knows_flow:
+            return self._flow.tenants is not None
+        return has_tenants(self._tx, self._queue)
+
     def _adopt(self, row: Row) -> RunState:
         """One object for each run, however it was found."""
         if (known := self._loaded.get(row[0])) is not None:
@@ -330,7 +360,11 @@ class SqlTable:
         return index
 
     def _read_line(self, line: KeyQueueName, direction: int, after: SortKey, limit: int) -> Entries:
-        place = (self._queue, name(line[1]), direction * int(after[0]), limit)
+        names = [name(line[1])]
+        if line[0] == TENANTS_KEY:
+            key, tenant = json.loads(line[1])
+            names = [name(key), rows.tenant_name(tenant)]
+        place = (self._queue, *names, direction * int(after[0]), limit)
         found = self._tx.all(_LINE[line[0], direction], *place)
         return [(direction * row[POSITION], 0, self._adopt(row)) for row in found]
 
