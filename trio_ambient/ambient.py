@@ -217,6 +217,8 @@ class AmbientAgent:
                 self._queue = self._queue._named_after(handler)
             if invoker is not None:
                 self._queue = self._queue._with_sessions_of(getattr(invoker, "app_name", self.name))
+            if tenants is not None:
+                self._queue = self._queue._with_tenants()
             schedules = self._queue._schedule_table()
         else:
             limits = PendingLimits(most or MAX_PENDING, max_pending_bytes or MAX_PENDING_BYTES)
@@ -240,6 +242,7 @@ class AmbientAgent:
             priority=priority,
             version=version,
             signal=signal,
+            has_sessions=invoker is not None,
             is_answer=config.answer_test(batch is not None) if may_answer else None,
         )
         self.schedules = Schedules(schedules)

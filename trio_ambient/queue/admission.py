@@ -4,7 +4,20 @@ import math
 from typing import Literal, NamedTuple
 
 from .flow import WAIT_IN_LINE, Admission, Flow, is_gathering, may_drop
-from .states import CANCELLED, DELAYED, INCOMING, MERGED, NEW, REPLACED, RUNNING, SKIPPED, RunState
+from .states import (
+    CANCELLED,
+    DELAYED,
+    INCOMING,
+    MERGED,
+    NEW,
+    REPLACED,
+    RESUMED,
+    RUNNING,
+    SKIPPED,
+    SUSPENDED,
+    RunState,
+    labels_of,
+)
 from .table import RunTable
 from .transitions import Transitions
 from .trees import Trees
@@ -88,6 +101,36 @@ class Admitter:
             if admission is not WAIT_IN_LINE:
                 self._make_way(run, admission, now)
             self._transitions.join_key_queues(run, now)
+
+    def place_again(self, run: RunState, like: RunState, now: float) -> None:
+        """Give a waiting run the labels of ``like``, and its place by them. Nothing is dropped."""
+        flow, transitions = self._flow, self._transitions
+        if is_gathering(run, now) and not (flow.batch or flow.debounce):
+            transitions.set_timer(run, now, now)
+        is_for_a_batch = bool(flow.batch) and run.started_at is None and run.reason != "batch"
+        if labels_of(run) == labels_of(like) and not is_for_a_batch:
+            return
+        was_delayed = run.state == DELAYED
+        if run.state in (SUSPENDED, RESUMED):
+            run.not_before = None  # it replays when its turn comes, and so takes up its wait again
+        if run.position is not None:
+            transitions.leave_key_queues(run, now)
+        self.take_labels(run, like, now)
+        if was_delayed:
+            self.place(run, now)
+        elif is_for_a_batch:
+            run.not_before = None
+            self.place(run, min(run.accepted_at, now))
+        elif run.key is not None or run.session is not None or (run.not_before or 0.0) > now:
+            transitions.join_key_queues(run, min(run.accepted_at, now))
+        else:
+            transitions.make_ready(run, min(run.accepted_at, now))
+
+    def take_labels(self, run: RunState, like: RunState, now: float) -> None:
+        # Out of the counts and in again, because they must now include it in its tenant's.
+        self._transitions.move(run, NEW, now)
+        run.take_labels(like)
+        self._transitions.move(run, INCOMING, now)
 
     def stop(self, run: RunState, why: str, now: float) -> None:
         """Cancel an open run. A running one keeps its key until its worker has cleaned up."""

@@ -1,10 +1,12 @@
 """The user's functions that are asked about each trigger as it arrives."""
 
+import hashlib
 import json
 import logging
 import math
 from collections.abc import Callable, Hashable
 from datetime import datetime, timedelta
+from functools import cached_property
 from typing import Any
 
 import attrs
@@ -46,6 +48,7 @@ class Classifier:
     version: OfTrigger | None = attrs.field(default=None, validator=_plain_function)
     signal: OfTrigger | None = attrs.field(default=None, validator=_plain_function)
     is_answer: Callable[[TriggerEvent], bool] | None = None
+    has_sessions: bool = False
 
     @property
     def is_needed(self) -> bool:
@@ -55,6 +58,36 @@ class Classifier:
             or self.flow.compares_triggers
             or any(fn is not None for fn in (*functions, self.user_id))
         )
+
+    @property
+    def digest(self) -> str:
+        """Of the options that place a run. It is empty if there are none."""
+        flow, tenants = self.flow, self.flow.tenants
+        functions = (self.key, self.session, self.tenant, self.user_id, self.priority, self.version)
+        limits = tenants and (tenants.max_running, tenants.throttle)
+        parts = [*map(_code_of, functions), limits, flow.throttle, flow.batch, flow.debounce]
+        if not (flow.compares_triggers or any(parts)):
+            return ""
+        spelled = ascii([*parts, flow.compares_triggers])
+        return hashlib.blake2s(spelled.encode(), digest_size=8).hexdigest()
+
+    def relabelled(self, run: RunState) -> RunState:
+        """A copy of an accepted run, with the labels that these options give it. None is dropped.
+
+        A batch keeps its labels, and a run that has begun keeps its session.
+        """
+        like = attrs.evolve(run, head_start=None if run.has_computed_priority else run.head_start)
+        if run.size == 1:
+            self._without_filters.classify(like)
+        if run.size > 1 or (like.unclassified and run.started_at is not None):
+            return run
+        if run.started_at is None:
+            return like
+        return attrs.evolve(run, key=like.key, tenant=(run if self.has_sessions else like).tenant)
+
+    @cached_property
+    def _without_filters(self) -> "Classifier":
+        return attrs.evolve(self, accept=None, signal=None)
 
     def classify(self, run: RunState, refuses: bool = False) -> bool:
         """Label the run, or return false if it is filtered out or is a ``signal``.
@@ -107,6 +140,7 @@ class Classifier:
         version = None if self.version is None else _comparable(self.version(trigger))
         run.is_answer = self.is_answer is not None and self.is_answer(trigger)
         run.key, run.session, run.tenant, run.user = key, session, tenant, user
+        run.has_computed_priority = run.head_start is None and head_start is not None
         run.head_start, run.version = head_start, version
         run.unclassified, run.note = False, None
         return True
@@ -121,6 +155,14 @@ def checked_priority(seconds: object) -> float | None:
         raise ValueError(f"a priority is a finite number of seconds, not {seconds!r}")
     # Clamped, since a huge priority would round away the differences between arrival times.
     return float(max(-_MAX_HEAD_START, min(seconds, _MAX_HEAD_START)))
+
+
+def _code_of(fn: OfTrigger | None) -> object:
+    """What shows of it without calling it."""
+    if (code := getattr(fn, "__code__", None)) is None:
+        return fn and type(fn).__name__
+    constants = [each for each in code.co_consts if isinstance(each, str | int | float)]
+    return code.co_code, code.co_names, constants
 
 
 def _name(key: Hashable) -> str | None:

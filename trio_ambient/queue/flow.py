@@ -92,7 +92,7 @@ WAIT_IN_LINE = Admission()
 
 @attrs.frozen(kw_only=True)
 class Flow:
-    """One ambient agent's flow control. Every process on a queue must be given the same."""
+    """One ambient agent's flow control."""
 
     when_busy: WhenBusy = attrs.field(default=WhenBusy.QUEUE, converter=WhenBusy)
     debounce: float | None = attrs.field(
@@ -106,6 +106,7 @@ class Flow:
     tenants: Tenants | None = attrs.field(default=None, validator=optional(instance_of(Tenants)))
     budget: Budget | None = attrs.field(default=None, validator=optional(instance_of(Budget)))
     reports_dead: bool = False  # its workers have an `on_dead`
+    options: str | None = None  # a digest, by which a store's workers tell a deploy from a restart
 
     compares_triggers: bool = attrs.field(init=False)
     """Whether a trigger's fate can depend on others of its key."""

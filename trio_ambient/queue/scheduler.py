@@ -28,6 +28,7 @@ from .states import (
     FINAL,
     INCOMING,
     NEW,
+    OPEN,
     READY,
     RESUMED,
     RUNNING,
@@ -43,8 +44,9 @@ from .states import (
     RunState,
     after_attempt,
     has_lost_worker,
+    labels_of,
 )
-from .table import RunTable
+from .table import ALL_TIME, RunTable, spanning
 from .transitions import Transitions
 from .trees import Trees, note_not_undone
 
@@ -61,6 +63,7 @@ class Scheduler:
         self._totals = table.totals
         self._totals.reports_dead |= flow.reports_dead
         self._flow = flow
+        self._is_outdated = flow.options not in (None, self._totals.options)
         self._order = StartOrder(table, flow)
         self._transitions = Transitions(table, flow, self._order)
         self._trees = Trees(table, self._transitions)
@@ -75,6 +78,8 @@ class Scheduler:
         run.accepted_at = now
         if now <= self._totals.last_signal:
             self._pass_over_signals(run)
+        if self._is_outdated:
+            self._mark_as_mislabelled(run)
         self._admitter.place(run, now)
         return None
 
@@ -98,11 +103,36 @@ class Scheduler:
             self.signal(labelled.signal, _ALREADY_ACCEPTED, now)
             self._transitions.end(run, SKIPPED, now, SIGNALLED)
             return
-        # Out of the counts and in again, because the counts of a tenant must now include it.
-        self._transitions.move(run, NEW, now)
-        run.take_labels(labelled)
-        self._transitions.move(run, INCOMING, now)
+        self._admitter.take_labels(run, labelled, now)
+        if self._is_outdated:
+            self._mark_as_mislabelled(run)
         self._admitter.place(run, now)
+
+    @property
+    def has_newest_options(self) -> bool:
+        return self._flow.options == self._totals.options
+
+    def adopt_options(self, now: float) -> None:
+        """Make this worker's options the queue's."""
+        totals = self._totals
+        totals.options, totals.throttled_until = self._flow.options or "", -math.inf
+        self._is_outdated = False
+        if any(totals.counts[state] for state in OPEN if state != INCOMING):
+            totals.mislabelled = spanning(totals.mislabelled, [ALL_TIME[0], now])
+
+    def relabel(self, run: RunState, like: RunState, now: float) -> None:
+        """Follow the newest options, given a copy that they have labelled."""
+        # Children rely on the key that their parent lent them.
+        is_settled = run.state in (NEW, INCOMING, *FINAL) or run.ending or run.open_children
+        if is_settled or not self.has_newest_options:
+            return
+        if run.state == RUNNING or (run.started_at, run.size) != (like.started_at, like.size):
+            run.is_mislabelled = labels_of(run) != labels_of(like)
+            return
+        run.is_mislabelled = False
+        self._admitter.place_again(run, like, now)
+        if run.state == READY and run.tenant is not None:  # its tenant's limits may have changed
+            self._order.review(self._table.tenant(run.tenant), now)
 
     def withdraw(self, run: RunState, now: float) -> None:
         """Take an incoming run out of the counts, as if it had never come."""
@@ -128,6 +158,9 @@ class Scheduler:
         """Start the run whose turn it is, if any, unless it is a suspect and those are barred."""
         run = self._order.next_run(now)
         if run is None or (not suspects and is_suspect(run)):
+            return None
+        totals = self._totals
+        if (totals.mislabelled or totals.relabelling) and self._awaits_new_labels(run):
             return None
         return self._start(run, now)
 
@@ -173,6 +206,8 @@ class Scheduler:
                 self._table.forget_triggers(run)
             self._trees.close(run, state, now, run.stop or ending.note)
             return
+        if run.is_mislabelled and not run.open_children:
+            self._mark_as_mislabelled(run)
         run.reason, run.awaits_budget = reason, ending.awaits_budget
         if state in (READY, RESUMED):  # an interrupted run keeps its rank, and so its place
             self._transitions.move(run, state, now)
@@ -324,6 +359,8 @@ class Scheduler:
             run.has_undo |= kept.needs_undo
         run.attempts = run.attempts_lost_to_crashes = 0
         run.finished_at = run.note = run.reason = None
+        if self._totals.options or run.key is not None:
+            self._mark_as_mislabelled(run)  # the options may have changed since it died
         run.started_at = run.started_at or now  # admission skips flow control once this is set
         if run.unclassified:  # its key function may have been mended
             self._transitions.move(run, INCOMING, now)
@@ -395,6 +432,13 @@ class Scheduler:
             if has_crashed:
                 note_not_undone(run, f"its steps: {ending.error}")
         self._trees.go_on_closing(run, now)
+
+    def _mark_as_mislabelled(self, run: RunState) -> None:
+        self._totals.mislabelled = spanning(self._totals.mislabelled, [run.accepted_at])
+
+    def _awaits_new_labels(self, run: RunState) -> bool:
+        periods = filter(None, (self._totals.mislabelled, self._totals.relabelling))
+        return self.has_newest_options and any(a <= run.accepted_at <= b for a, b in periods)
 
     def _signals_for(self, tenants: set[str | None], query: SignalQuery) -> list[SignalState]:
         name, since, limit = query

@@ -16,6 +16,7 @@ or steps to undo passes through SUSPENDED and RESUMED on its way to any end: see
 
 import enum
 from collections.abc import Sequence
+from operator import attrgetter
 from sys import getsizeof
 from typing import Any, Final, Literal, NamedTuple
 
@@ -117,6 +118,8 @@ class RunState:
     head_start: float | None = None
     version: str | None = None  # as JSON
     is_answer: bool = False  # it answers a long-running call, so flow control never drops it
+    has_computed_priority: bool = False  # `head_start` is not one that `submit` was given
+    is_mislabelled: bool = False  # the options changed while it was running
     unclassified: bool = False  # one of those functions raised: `note` has the error
 
     position: int | None = None  # its place in its key's and its session's line, while in them
@@ -183,11 +186,15 @@ class RunState:
     def take_labels(self, other: "RunState") -> None:
         self.key, self.session, self.tenant = other.key, other.session, other.tenant
         self.head_start, self.version, self.user = other.head_start, other.version, other.user
+        self.has_computed_priority = other.has_computed_priority
         self.is_answer, self.unclassified, self.note = (
             other.is_answer,
             other.unclassified,
             other.note,
         )
+
+
+labels_of = attrgetter("key", "session", "tenant", "user", "head_start", "version", "unclassified")
 
 
 def why_no_result(

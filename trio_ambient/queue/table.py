@@ -21,6 +21,10 @@ from .states import NEW, STATUS_OF, FailedAttempt, RunState
 
 Item = TypeVar("Item")
 
+Period = list[float]
+"""From one time of acceptance to another, both included."""
+ALL_TIME: Period = [-1e300, 1e300]
+
 KeyQueueName = tuple[str, str]
 """``("key", name)`` or ``("session", name)``: the line of open runs that go one at a time."""
 
@@ -60,6 +64,9 @@ class Totals:
     last_signal: float = -math.inf  # when the latest was sent
     # By a summary of the budgets that runs may be waiting for: the ticket of the last to begin.
     budget_waits: dict[str, int] = attrs.Factory(dict)
+    options: str = ""  # `Flow.options` of the worker that started last
+    mislabelled: Period | None = None  # runs of this period may have been labelled by other options
+    relabelling: Period | None = None  # likewise, and a worker is going through them
 
     @property
     def pending(self) -> int:
@@ -68,6 +75,11 @@ class Totals:
     def next_ticket(self) -> int:
         self.tickets += 1
         return self.tickets
+
+
+def spanning(*periods: Period | None) -> Period | None:
+    times = [time for period in periods for time in period or ()]
+    return [min(times), max(times)] if times else None
 
 
 @attrs.define(eq=False)

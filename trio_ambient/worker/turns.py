@@ -24,6 +24,7 @@ from ..errors import Defer
 from ..events import Content, Event, TriggerEvent
 from ..queue.records import session_id_of
 from ..queue.states import FINAL, RUNNING, UNLOADED, RunState
+from ..run.parts import new_part
 from ..run.retry import Retry
 from ..run.run import Run
 from ..sessions.users import DEFAULT_USER, session_user
@@ -202,12 +203,18 @@ class Invocations:
     async def _invoke(self, run: Run, session: _Session) -> object:
         await self._invoker.invoke(
             *session,
-            self._config.content_for(run.triggers if self._batched else run.trigger),
+            self._message_of(run.triggers),
             emit=run.emit,
             trigger=run.trigger,
             invocation_id=run.id,
         )
         return run._final_answer()
+
+    def _message_of(self, triggers: tuple[TriggerEvent, ...]) -> Content:
+        if self._batched or len(triggers) == 1:
+            return self._config.content_for(triggers if self._batched else triggers[0])
+        # A batch that was gathered under other options.
+        return Content("user", [p for t in triggers for p in self._config.content_for(t).parts])
 
     def _spare(self, session: _Session, run: RunState) -> None:
         spared = self._spared_sessions
@@ -245,8 +252,9 @@ def handler_work(handler: Callable[[Any, Any], Any], agent: object, batched: boo
     """Calls ``handler(trigger, agent)``, or gives it all the triggers of a batch."""
 
     async def work(run: Run) -> object:
-        triggers = run._triggers
-        called = handler(triggers if batched else triggers[-1], agent)
+        if len(triggers := run._triggers) > 1 and not batched:
+            return await work_on_each(run)
+        called = handler(triggers if batched else triggers[0], agent)
         if not isinstance(called, (CoroutineType, Awaitable)):  # the first is only a faster test
             await drive(called, run.emit)
             return run._final_answer()
@@ -257,5 +265,14 @@ def handler_work(handler: Callable[[Any, Any], Any], agent: object, batched: boo
         if isinstance(value, str):
             return value
         return value.content_text() or None if value.output is None else value.output
+
+    async def work_on_each(run: Run) -> list[object]:
+        """For a batch that was gathered under other options."""
+        results = []
+        for number, trigger in enumerate(run._triggers):
+            run._triggers = (trigger,)
+            with new_part(f"trigger {number}"):
+                results.append(await work(run))
+        return results
 
     return work

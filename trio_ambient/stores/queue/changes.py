@@ -117,5 +117,6 @@ def _kinds_of_work(totals: Totals) -> tuple[bool, ...]:
         totals.tenants_in_turn,
         counts[RESUMED],
         counts[INCOMING],
+        totals.mislabelled is not None,
     )
     return tuple(level > 0 for level in levels)

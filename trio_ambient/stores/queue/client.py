@@ -61,7 +61,13 @@ class QueueClient:
         self.wake_senders()
 
     async def put(
-        self, runs: Sequence[RunState], sender: Sender, limits: PendingLimits, due: Due
+        self,
+        runs: Sequence[RunState],
+        sender: Sender,
+        limits: PendingLimits,
+        due: Due,
+        *,
+        has_tenants: bool = False,
     ) -> list[operations.Accepted]:
         """``Inlet.put``. It waits for room, and through an outage."""
         # A sender holds its payload while it waits, so a thousand of them could exhaust memory.
@@ -71,7 +77,7 @@ class QueueClient:
         held, size = sum(run.bytes for run, _ in offers), sum(len(body) for _, body in offers)
         put = Operation(
             operations.put,
-            (limits.for_own_runs() if sender.is_own_run else limits, due, classified),
+            (limits.for_own_runs() if sender.is_own_run else limits, due, classified, has_tenants),
             None,
             offers,
         )

@@ -67,6 +67,7 @@ def mend_if_clock_went_back(tx: Transaction, queue: QueueName, totals: Totals) -
     tx.run(_FINISHED_RUNS, now, stored, now)
     tx.run(_THROTTLED_TENANTS, now, stored, now)
     totals.latest_time, totals.next_timer, totals.throttled_until = now, now, -math.inf
+    totals.last_signal = min(totals.last_signal, now)
     tx.run("UPDATE ambient_queues SET totals = ? WHERE name = ?", text_of(totals), stored)
     tx.broadcasts.add(queue.topic)
     return True

@@ -108,6 +108,8 @@ class StoreConsumer(Consumer):
     async def serving(self) -> AsyncIterator[None]:
         try:
             with self._client.database.notices.listening(self._client.queue.topic, self._hear):
+                if self._is_worker:
+                    await self._watcher.relabeller.adopt_options()
                 async with open_plain_nursery() as nursery:
                     nursery.start_soon(prune_forever, self._client, self._settings)
                     if self._is_worker:
@@ -166,6 +168,7 @@ class StoreConsumer(Consumer):
             await self._isolation.wait_until_free()
             if self._wanted:
                 return len(self._wanted)
+            await watcher.let_relabelling_go_first()
             if startable(watcher.totals, self._flow, now := watcher.now):
                 return _MAX_CLAIM
             if self._sources_ended and watcher.has_totals and not self._has_open_runs():

@@ -72,6 +72,7 @@ class StoreQueue(Queue):
     _lease: float = attrs.field(default=10.0, validator=attrs.validators.gt(0))
     _max_pending: float = math.inf
     _max_pending_bytes: int = MAX_BACKLOG_BYTES
+    _has_tenants: bool = False  # as far as we know without asking the store
     _program: Program | None = None  # set if nobody chose the name, so another's may be the same
     _app_name: str | None = None  # see `QueueSettings`
 
@@ -130,7 +131,9 @@ class StoreQueue(Queue):
         async with self._opened() as store:
             if self._program is not None:
                 await self._program.check(store._database, QueueName(self.name))
-            accepted = await store._client(self.name).put(runs, sender, self._limits, due)
+            accepted = await store._client(self.name).put(
+                runs, sender, self._limits, due, has_tenants=self._has_tenants
+            )
         return [each.run_id for each in accepted]
 
     @property
@@ -245,7 +248,9 @@ class StoreQueue(Queue):
     @asynccontextmanager
     async def consume(self, terms: ConsumerTerms) -> AsyncIterator[Consumer]:
         async with self._opened() as store:
-            queue, flow = QueueName(self.name), terms.classifier.flow
+            flow = attrs.evolve(terms.classifier.flow, options=terms.classifier.digest)
+            terms = attrs.evolve(terms, classifier=attrs.evolve(terms.classifier, flow=flow))
+            queue = QueueName(self.name)
             if self._program is not None:
                 await self._program.take(store._database, queue)
             bounds = int(min(self._max_pending, self._max_backlog)), int(self._max_pending_bytes)
@@ -270,6 +275,9 @@ class StoreQueue(Queue):
         return attrs.evolve(
             self, max_pending=runs or math.inf, max_pending_bytes=size or MAX_BACKLOG_BYTES
         )
+
+    def _with_tenants(self) -> "StoreQueue":
+        return attrs.evolve(self, has_tenants=True)
 
     def _named_after(self, handler: object) -> "StoreQueue":
         return attrs.evolve(self, program=Program.of(handler))

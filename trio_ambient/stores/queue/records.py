@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+from ...queue.flow import NO_FLOW
 from ...queue.records import QueueStatistics, RunRecord, Wait, as_record, queue_statistics
 from ...queue.scheduler import Scheduler
 from ...queue.states import FINAL, RUNNING, FailedAttempt, RunState, has_lost_worker
@@ -151,6 +152,6 @@ def stored_queues(tx: Transaction, queue: str | None) -> list[str]:
 
 def _waits(tx: Transaction, queue: str, numbers: list[int]) -> list[tuple[int, Wait | None]]:
     table = SqlTable(tx, queue, None)
-    runs, scheduler = table.load(numbers), Scheduler(table, _NO_FLOW)
+    runs, scheduler = table.load(numbers), Scheduler(table, NO_FLOW)
     table.prefetch_for(runs, ())
     return [(run.number, scheduler.waiting_for(run, tx.now)) for run in runs]

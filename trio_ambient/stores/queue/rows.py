@@ -56,6 +56,8 @@ POSITION, RANK, TICKET, NOT_BEFORE = map(
     _FIELDS.index, ("position", "rank", "ticket", "not_before")
 )
 
+_BYTES_AT_ONCE = 32 * 2**20
+
 NEVER = 1e300
 """Stands for an infinite ``not_before``, which PostgreSQL does not take in JSON."""
 
@@ -167,6 +169,19 @@ def ask_for_bodies(
 
 def load_bodies(tx: Transaction, runs: Iterable[RunState]) -> dict[int, list[str]]:
     return ask_for_bodies(tx.ask, runs)()
+
+
+def load_with_bodies(
+    tx: Transaction, numbers: list[int]
+) -> tuple[list[RunState], dict[int, list[str]]]:
+    """The first of these runs, up to a bound on their size."""
+    found = tx.all(f"SELECT {COLUMNS} FROM ambient_runs WHERE number $in_list", numbers)
+    runs, size = [], 0
+    for run in map(run_of, sorted(found)):
+        if size < _BYTES_AT_ONCE:
+            runs.append(run)
+            size += run.bytes
+    return runs, load_bodies(tx, runs)
 
 
 class Forget(NamedTuple):

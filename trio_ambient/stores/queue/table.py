@@ -95,6 +95,7 @@ class SqlTable:
     ) -> None:
         self._tx = tx
         self._queue = queue
+        self.is_told_of_tenants = False  # by a sender, before any worker has recorded it
         self._knows_flow = flow is not None
         self._flow = flow = flow or NO_FLOW
         self._page = page = starts or 1
@@ -207,7 +208,7 @@ class SqlTable:
         self._windows.save()
         text = rows.text_of(self.totals)
         if text != self._stored_totals and (
-            self._stored_totals or self._new or self.totals.signals
+            self._stored_totals or self._new or self.totals.signals or self.totals.options
         ):
             tx.run(_SAVE_TOTALS, self._queue, text)
 
@@ -343,7 +344,7 @@ class SqlTable:
     def _has_tenants(self) -> bool:
         if self._knows_flow:
             return self._flow.tenants is not None
-        return has_tenants(self._tx, self._queue)
+        return self.is_told_of_tenants or has_tenants(self._tx, self._queue)
 
     def _adopt(self, row: Row) -> RunState:
         """One object for each run, however it was found."""

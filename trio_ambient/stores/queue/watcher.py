@@ -16,10 +16,10 @@ from . import inbox, messages, operations, rows
 from .changes import Operation, QueueProcedure
 from .client import QueueClient
 from .erasures import classify_unless_erased
+from .relabelling import Relabeller
 from .rows import QueueName, decode_triggers
 
 _CLASSIFIED_AT_ONCE = 128
-_CLASSIFIED_BYTES = 32 * 2**20
 
 
 class QueueWatcher:
@@ -33,9 +33,10 @@ class QueueWatcher:
         self.has_totals = False
         self._client = client
         self._classifier = classifier
+        self.relabeller = Relabeller(client, classifier)
         self._on_change = on_change
         self._seen = (0.0, 0.0)  # the store's clock and Trio's, at the latest notice
-        self._classified = 0
+        self._classified = self._relabelling_passes = 0
         self._has_ended = False
         self._is_stale = True
         self._has_inbox_rows = self._has_looked = False
@@ -59,7 +60,8 @@ class QueueWatcher:
         if notice.sent_to:
             self._have_messages.update(map(QueueName, notice.sent_to.values()))
             self._idle.unpark_all()
-        if notice.totals.counts[INCOMING] or notice.totals.next_timer < self.totals.next_timer:
+        has_work = notice.totals.counts[INCOMING] or self.relabeller.has_work(notice.totals)
+        if has_work or notice.totals.next_timer < self.totals.next_timer:
             self._idle.unpark_all()
         self.totals, self._seen = notice.totals, (notice.now, trio.current_time())
         self.has_totals = True
@@ -69,6 +71,7 @@ class QueueWatcher:
         """So that what was submitted earlier is ahead in its key's line."""
         if not self.has_totals:
             await self._pass_done.wait()
+        await self.let_relabelling_go_first()
         until = self._classified + self.totals.counts[INCOMING]
         while self.totals.counts[INCOMING] and self._classified < until and not self._has_ended:
             await self._pass_done.wait()
@@ -78,9 +81,18 @@ class QueueWatcher:
         while (self._has_inbox_rows or not self._has_looked) and not self._has_ended:
             await self._pass_done.wait()
 
+    async def let_relabelling_go_first(self) -> None:
+        """One pass: an old replica may keep making work for the next."""
+        passes = self._relabelling_passes
+        while self.relabeller.has_work(self.totals) and passes == self._relabelling_passes:
+            if self._has_ended:
+                return
+            await self._pass_done.wait()
+
     @property
     def is_behind(self) -> bool:
-        return not self.has_totals or self.totals.counts[INCOMING] > 0
+        has_work = self.totals.counts[INCOMING] > 0 or self.relabeller.has_work(self.totals)
+        return has_work or not self.has_totals
 
     async def run(self) -> None:
         """Runs until cancelled."""
@@ -101,7 +113,7 @@ class QueueWatcher:
             self._have_messages |= have_messages
             self._has_looked = True
             await self._take_in()
-        elif self._has_inbox_rows or self._have_messages or self.totals.counts[INCOMING]:
+        elif self._has_inbox_rows or self._have_messages or self.is_behind:
             await self._take_in()
         elif (due := self.trio_time_of(self.totals.next_timer)) <= trio.current_time():
             await self._client.ask(Operation(operations.pass_time), math.inf)
@@ -119,6 +131,9 @@ class QueueWatcher:
             )
         for queue in list(self._have_messages):
             await self._deliver_messages(queue)
+        if self.relabeller.has_work(self.totals):
+            await self.relabeller.relabel()
+            self._relabelling_passes += 1
         if self.totals.counts[INCOMING]:
             await self._classify_incoming()
 
@@ -152,13 +167,7 @@ class QueueWatcher:
         numbers = rows.numbers_in_state(
             tx, [(self._client.queue.stored, INCOMING)], _CLASSIFIED_AT_ONCE
         )
-        found = tx.all(f"SELECT {rows.COLUMNS} FROM ambient_runs WHERE number $in_list", numbers)
-        runs, size = [], 0
-        for run in map(rows.run_of, sorted(found)):
-            if size < _CLASSIFIED_BYTES:
-                runs.append(run)
-                size += run.bytes
-        return runs, rows.load_bodies(tx, runs)
+        return rows.load_with_bodies(tx, numbers)
 
 
 def _in_order_of_coming_due(runs: list[RunState]) -> list[RunState]:

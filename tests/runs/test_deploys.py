@@ -1,0 +1,225 @@
+"""After an option is added, changed or removed, the backlog follows the new options."""
+
+import random
+from collections import Counter
+
+import pytest
+import trio
+
+from tests.journal.system import System
+from trio_ambient import (
+    Batch,
+    Budget,
+    FailRun,
+    LlmAgent,
+    Retry,
+    Tenants,
+    Throttle,
+    WhenBusy,
+    current_run,
+)
+from trio_ambient.testing import ScriptedModel
+
+
+@pytest.fixture
+def system(location):
+    return System(location)
+
+
+def first_letter(trigger):
+    return trigger.payload[0]
+
+
+class Handler:
+    """Takes a second, and notes what overlapped by the first letter of its payload."""
+
+    def __init__(self):
+        self.seen, self.overlapped, self._busy = [], [], Counter()
+
+    async def __call__(self, given):
+        payloads = [each.payload for each in (given if isinstance(given, tuple) else [given])]
+        self.seen += payloads
+        self.overlapped += payloads if self._busy[letter := payloads[0][0]] else []
+        self._busy[letter] += 1
+        try:
+            await trio.sleep(1)
+        finally:
+            self._busy[letter] -= 1
+        return payloads
+
+
+async def backlog(system, payloads, handler=None, **options):
+    """Queued under these options by a replica that has since stopped."""
+    old = await system.start(handler or Handler(), "q", **options)
+    if handler is None:
+        old.pause()
+    handles = await old.submit_many(payloads)
+    await system.wait(0.5)
+    await system.stop(old)
+    return handles
+
+
+async def test_a_new_key_applies_to_the_backlog_and_to_interrupted_runs_in_order(system):
+    payloads, handler = [f"{letter}{n}" for n in range(70) for letter in "ab"], Handler()
+    async with system:
+        await backlog(system, payloads, Handler())
+        new = await system.start(handler, "q", key=first_letter)
+        await system.result_of(await new.submit("a70"))
+    assert not handler.overlapped
+    assert [each for each in handler.seen if each[0] == "a"] == [f"a{n}" for n in range(71)]
+
+
+async def test_a_key_that_changed_only_by_what_it_calls_is_noticed(system):
+    helper, handler = [str], Handler()
+
+    def key(trigger):
+        return helper[0](trigger.payload)
+
+    async with system:
+        handles = await backlog(system, ["a1", "a2"], key=key)
+        helper[0] = lambda text: text[0]
+        await system.start(handler, "q", key=key)
+        await system.result_of(handles[1])
+    assert not handler.overlapped
+
+
+@pytest.mark.parametrize(
+    "old",
+    [
+        {"key": first_letter},
+        {"key": lambda each: each.payload, "debounce": 1000},
+        {"key": lambda each: each.payload, "batch": Batch(5, max_wait=1000)},
+        {"throttle": Throttle(1, per=1000)},
+        {"tenants": Tenants(first_letter, max_running=1, throttle=Throttle(1, per=1000))},
+    ],
+    ids=lambda options: list(options)[-1],
+)
+@pytest.mark.parametrize("raised", [False, True], ids=["removed", "raised"])
+async def test_a_limit_that_is_gone_holds_nothing_back(system, old, raised):
+    roomy = Throttle(100, per=1000)
+    new = {"throttle": roomy, "tenants": Tenants(first_letter, throttle=roomy)} if raised else {}
+    async with system:
+        handles = await backlog(system, ["a1", "a2", "a3"], Handler(), **old)
+        await system.start(Handler(), "q", **new)
+        await system.wait(1.1)
+        assert {(await each.record()).status for each in handles} == {"completed"}
+
+
+async def test_a_new_priority_and_a_new_batch_apply_to_the_backlog(system):
+    async with system:
+        handles = await backlog(system, ["a1", "b1", "a2", "b2", "a3"])
+        await system.start(
+            handler := Handler(),
+            "q",
+            key=first_letter,
+            batch=Batch(2, quiet=1),
+            priority=lambda each: 100 * (each.payload[0] == "b"),
+            max_concurrent_triggers=1,
+        )
+        assert await system.result_of(handles[4]) == ["a3"]
+        assert await system.result_of(handles[2]) == ["a1", "a2"]
+    assert handler.seen == ["b1", "b2", "a1", "a2", "a3"]
+
+
+async def test_a_worker_with_no_batch_gives_each_member_to_its_handler(system):
+    async def handler(trigger):
+        assert current_run().trigger is trigger
+        await current_run().sleep("nap", 2)
+        return trigger.payload
+
+    async with system:
+        handles = await backlog(system, ["a1", "a2", "a3"], batch=Batch(3))
+        await system.start(handler, "q")
+        assert await system.result_of(handles[0]) == ["a1", "a2", "a3"]
+
+
+async def test_a_worker_with_no_batch_shows_every_member_to_its_agent(system):
+    async with system:
+        handles = await backlog(system, ["a1", "a2"], batch=Batch(2))
+        model = ScriptedModel("ok")
+        await system.start(LlmAgent("q", model), prompt=lambda each: each.payload)
+        await system.result_of(handles[0])
+    assert [part.text for part in model.requests[0].contents[0].parts] == ["a1", "a2"]
+
+
+async def test_a_run_that_waits_for_a_signal_gets_its_new_tenants(system):
+    async def handler(trigger):
+        return (await current_run().wait_for("go")).payload
+
+    async with system:
+        [handle] = await backlog(system, ["a1"], handler)
+        new = await system.start(handler, "q", tenants=Tenants(first_letter))
+        await new.signal("go", "for a", tenant="a")
+        assert await system.result_of(handle) == "for a"
+
+
+async def test_a_dead_letter_that_is_retried_gets_the_new_key(system):
+    async def fail(trigger):
+        raise FailRun("not yet")
+
+    async with system:
+        [dead] = await backlog(system, ["a1"], fail)
+        new = await system.start(handler := Handler(), "q", key=first_letter)
+        await new.submit("a2")
+        await new.inspector.retry(dead.id)
+        await system.result_of(dead)
+    assert (handler.seen, handler.overlapped) == (["a2", "a1"], [])
+
+
+OPTIONS = {
+    "key": [first_letter, lambda each: each.payload[:2]],
+    "batch": [Batch(3, max_wait=2), Batch(9, quiet=1)],
+    "tenants": [Tenants(first_letter, max_running=1), Tenants(lambda each: each.payload[-1])],
+    "throttle": [Throttle(3, per=1), Throttle(50, per=60)],
+    "priority": [lambda each: int(each.payload[1:])],
+    "budget": [Budget(60, tokens=10)],
+    "retry": [Retry(2)],
+    "timeout": [5],
+    "payload": [str],
+    "max_concurrent_triggers": [1, 8],
+    "max_pending": [40],
+}
+# These drop triggers on purpose as they arrive, but never one that was accepted under others.
+DROPPING = {
+    "accept": [lambda each: False],
+    "signal": [lambda each: "a signal"],
+    "debounce": [1],
+    "when_busy": [WhenBusy.SKIP, WhenBusy.KEEP_LATEST, WhenBusy.REPLACE],
+}
+
+
+def random_options(rng, choices):
+    options = {name: rng.choice(each) for name, each in choices.items() if rng.random() < 0.4}
+    if "debounce" in options or "when_busy" in options:
+        options.pop("batch", None)
+    return options
+
+
+async def test_every_accepted_trigger_reaches_a_handler_through_any_rolling_deploy(system):
+    async with system:
+        for seed in range(14):
+            rng, handler, name = random.Random(seed), Handler(), f"seed {seed}"
+            may_drop = bool(seed % 2)
+            before = random_options(rng, OPTIONS)
+            after = random_options(rng, OPTIONS | DROPPING if may_drop else OPTIONS)
+            payloads = [f"{rng.choice('abc')}{number}" for number in range(20)]
+
+            old = await system.start(handler, name, **before)
+            handles = await old.submit_many(payloads[:10])
+            await system.wait(rng.choice([0, 1.5]))
+            new = await system.start(handler, name, **after)
+            for payload in payloads[10:]:
+                handles.append(await (old if may_drop else rng.choice([old, new])).submit(payload))
+                await system.wait(0.1)
+            await system.stop(old)
+            handler.overlapped.clear()
+            for handle in handles:
+                await system.end_of(handle)
+            context = (seed, before, after)
+            assert {(await each.record()).status for each in handles} == {"completed"}, context
+            assert set(handler.seen) == set(payloads), context
+            if after.get("key") is first_letter and "batch" not in before:
+                assert not handler.overlapped, context
+            totals = await new.inspector.statistics()
+            assert (totals.pending, totals.running) == (0, 0), context
+            await system.stop(new)
