@@ -192,7 +192,7 @@ async def test_tenants_with_batch(start):
         await world.submit_all("a1", "b1", "a2", "b2")
         assert world.started == [("a1", "a2"), ("b1", "b2")]
     async with start(batch=PAIRS, tenants=BY_LETTER, key=lambda t: "one", name="keyed") as world:
-        assert await order_of(world, "a1", "b1", "b2") == [("a1",), ("b1", "b2")]
+        assert await order_of(world, "a1", "b1", "b2", "a2") == [("a1", "a2"), ("b1", "b2")]
 
 
 async def test_tenants_with_priority(start):
@@ -217,7 +217,8 @@ async def test_tenants_with_session(start):
 
 async def test_tenants_with_duplicates(start):
     async with start(tenants=BY_LETTER) as world:
-        assert (await world.submit("a", id="1")).id == (await world.submit("b", id="1")).id
+        first, other, repeat = [await world.submit(each, id="1") for each in ("a1", "b1", "a2")]
+        assert first == repeat != other
 
 
 async def test_tenants_with_retry(start):

@@ -3,6 +3,7 @@
 from .clock import MockWallClock
 from .contract import check_event_source
 from .once import run_once
+from .restarts import sweep_restarts
 from .scripted import ScriptedModel
 from .sweep import SweepFailure, SweepReport, sweep_cancellation
 from .trial import Cancellable
@@ -16,4 +17,5 @@ __all__ = [
     "check_event_source",
     "run_once",
     "sweep_cancellation",
+    "sweep_restarts",
 ]

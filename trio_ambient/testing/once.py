@@ -17,14 +17,14 @@ from ..events import TriggerEvent
 from ..options import MAX_PENDING, MAX_PENDING_BYTES, MAX_REMEMBERED
 from ..queue.admission import PendingLimits
 from ..queue.flow import Flow
-from ..queue.interface import RunRef
+from ..queue.interface import Queue, RunRef
 from ..queue.memory.queue import MemoryQueue
 from ..queue.payloads import checked_payload, with_payload
 from ..queue.records import RunRecord
 from ..queue.signals import checked_signal
 from ..queue.states import FINAL, SUBMITTED
 from ..queue.statistics import Counters
-from ..run.approval import as_approval
+from ..run.approval import Approval, as_approval
 from ..run.outputs import Outputs
 from ..run.run import Run
 from ..run.waits import Wait, Waits
@@ -79,10 +79,7 @@ async def run_once(
         await nursery.start(worker.run)
         handle = await worker.submissions(trigger)
         if (record := await handle.record()).status not in FINAL:
-            for name, its_payload in signals.items() if isinstance(signals, Mapping) else signals:
-                await queue.put_signal(
-                    checked_signal(name, its_payload, None, record.tenant, False)
-                )
+            await send_signals(queue, signals, record.tenant)
             queue.gate.open()
             nursery.start_soon(scene.end_waits)
             await scene.has_ended.wait()
@@ -95,17 +92,36 @@ async def run_once(
     return await handle.result()
 
 
+async def send_signals(
+    queue: Queue, signals: Mapping[str, Any] | Iterable[tuple[str, Any]], tenant: str | None
+) -> None:
+    for name, payload in signals.items() if isinstance(signals, Mapping) else signals:
+        await queue.put_signal(checked_signal(name, payload, None, tenant, False))
+
+
+async def answer(approval: Approval, given: Any) -> None:
+    if approval.tool is None:
+        await approval.approve(answer=given)
+    else:
+        await (approval.approve() if given else approval.reject())
+
+
 def _as_submitted(ambient: AmbientAgent, payload: object) -> TriggerEvent:
     trigger = payload if isinstance(payload, TriggerEvent) else TriggerEvent(SUBMITTED, payload)
     trigger = with_payload(trigger, checked_payload(trigger.payload, ambient._target.payload_type))
     return trigger_of(body_of(trigger)) if ambient._queue.durable else trigger
 
 
-class _GatedQueue(MemoryQueue):
+class ScratchQueue(MemoryQueue):
+    def __init__(self, name: str) -> None:
+        super().__init__(name, PendingLimits(MAX_PENDING, MAX_PENDING_BYTES), MAX_REMEMBERED)
+
+
+class _GatedQueue(ScratchQueue):
     """Opens its gate, and so lets other runs start, once a run's result is awaited."""
 
     def __init__(self, name: str) -> None:
-        super().__init__(name, PendingLimits(MAX_PENDING, MAX_PENDING_BYTES), MAX_REMEMBERED)
+        super().__init__(name)
         self.gate = Gate()
 
     async def wait_for_end(self, run: RunRef) -> RunRecord:
@@ -172,11 +188,7 @@ class _Scene:
                 self._queue.gate.open()
                 self._changed.set()
             elif self._answers and (asked := await self._queue.find_approvals(1, None)):
-                approval, answer = as_approval(asked[0], self._queue), self._answers.popleft()
-                if approval.tool is None:
-                    await approval.approve(answer=answer)
-                else:
-                    await (approval.approve() if answer else approval.reject())
+                await answer(as_approval(asked[0], self._queue), self._answers.popleft())
             elif waits and self._is_nothing_at_work():
                 self._skip_to_next(waits)
 
