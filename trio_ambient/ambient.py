@@ -36,7 +36,7 @@ from .run.parts import run_under_way
 from .run.retry import Retry
 from .run.signals import send_signal
 from .sessions.users import DEFAULT_USER
-from .sources.cron import Schedules
+from .sources.cron import CronTrigger, Schedules
 from .sources.cron.schedules import MemorySchedules, ScheduleTable
 from .sources.cron.ticker import Ticker
 from .stores import StoreQueue
@@ -488,6 +488,15 @@ class AmbientAgent:
     def statistics(self) -> Statistics:
         """Counts for the latest ``run``."""
         return self._counters.snapshot()
+
+    async def last_successes(self) -> dict[str, datetime | None]:
+        """When a run of each schedule last completed, in any process, by its ticks' ``source``.
+
+        It covers each ``CronTrigger``, and those of the first 1,000 ``schedules`` that are not
+        paused. Cancelling changes nothing.
+        """
+        crons = [each.name for each in self.sources if isinstance(each, CronTrigger)]
+        return await self._queue.last_successes([*crons, *await self.schedules._sources()])
 
     def wrap_runs(self, wrapper: RunWrapper) -> None:
         """Enter ``with wrapper(run):`` around each attempt, in its own task: for tracing."""

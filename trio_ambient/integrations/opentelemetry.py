@@ -1,10 +1,12 @@
 """Runs as OpenTelemetry spans, and an ambient agent's statistics as metrics."""
 
 import threading
+import time
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import datetime
 from functools import partial
 
 import attrs
@@ -19,6 +21,7 @@ from ..events import TriggerEvent
 from ..queue.states import SUBMITTED
 from ..queue.statistics import Statistics
 from ..run.run import Run
+from ..sources.cron.ticks import is_tick
 
 try:
     from opentelemetry import metrics, trace
@@ -31,12 +34,14 @@ __all__ = ["instrument"]
 
 _SCOPE = "trio_ambient"
 _LEVELS = ("pending", "running")  # the other statistics only grow
+_REFRESH_SECONDS = 15.0
 _MAX_LINKS = 128  # what the SDK keeps by default
 
 _propagator = TraceContextTextMapPropagator()
 # A provider keeps only the first callback under each name, so its agents share one.
 _measured: weakref.WeakKeyDictionary[metrics.MeterProvider, weakref.WeakSet[AmbientAgent]]
 _measured = weakref.WeakKeyDictionary()
+_successes: weakref.WeakKeyDictionary[AmbientAgent, "_Successes"] = weakref.WeakKeyDictionary()
 _measured_lock = threading.Lock()  # metrics are collected in a thread
 
 
@@ -61,6 +66,42 @@ def instrument(
         _create_instruments(provider.get_meter(_SCOPE), _measured[provider])
     with _measured_lock:
         _measured[provider].add(ambient)
+        if ambient not in _successes:
+            _successes[ambient] = successes = _Successes()
+            ambient.wrap_runs(successes.note)
+            ambient._settings.monitors.append(partial(successes.keep_fresh, ambient))
+
+
+class _Successes:
+    """Unix times, or 0. The SDK collects in a thread, which cannot ask the queue for them."""
+
+    def __init__(self) -> None:
+        self.of_queue: float | None = None  # until it has been read
+        self.of_schedules: dict[str, float] = {}
+
+    @contextmanager
+    def note(self, run: Run) -> Iterator[None]:
+        yield
+        self.of_queue = time.time()
+        if is_tick(run.trigger):
+            self.of_schedules[run.trigger.source] = self.of_queue
+
+    async def keep_fresh(self, ambient: AmbientAgent) -> None:
+        """Learns of other replicas' successes, and of schedules that have come or gone."""
+        while True:
+            with suppress(AmbientError):  # in an outage, the times stay as they are
+                last = (await ambient.inspector.statistics()).last_success
+                found = await ambient.last_successes()
+                self.of_queue = _later(last, self.of_queue)
+                self.of_schedules = {
+                    source: _later(at, self.of_schedules.get(source))
+                    for source, at in found.items()
+                }
+            await trio.sleep(_REFRESH_SECONDS)
+
+
+def _later(read: datetime | None, noted: float | None) -> float:
+    return max(0.0 if read is None else read.timestamp(), noted or 0.0)
 
 
 @contextmanager
@@ -165,6 +206,22 @@ def _create_instruments(meter: metrics.Meter, agents: weakref.WeakSet[AmbientAge
                 )
         return [metrics.Observation(n, {"gen_ai.agent.name": name}) for name, n in totals.items()]
 
+    def observe_successes(of_schedules: bool, options: object) -> list[metrics.Observation]:
+        with _measured_lock:
+            known = [(agent.name, _successes[agent]) for agent in agents]
+        found = []
+        for name, successes in known:
+            labels = {"gen_ai.agent.name": name}
+            if of_schedules:
+                for source, at in successes.of_schedules.copy().items():
+                    found.append((at, labels | {"trio_ambient.trigger.source": source}))
+            elif successes.of_queue is not None:
+                found.append((successes.of_queue, labels))
+        return [metrics.Observation(*each) for each in found]
+
+    for scope in ("queue", "schedule"):
+        callback = partial(observe_successes, scope == "schedule")
+        meter.create_observable_gauge(f"trio_ambient.{scope}.last_success", [callback], "s")
     for statistic in attrs.fields_dict(Statistics):
         create = (
             meter.create_observable_up_down_counter

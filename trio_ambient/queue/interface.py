@@ -179,6 +179,10 @@ class Queue(Inlet, ABC):
         """How many runs the queue has of each status, in all processes."""
 
     @abstractmethod
+    async def last_successes(self, sources: Sequence[str]) -> dict[str, datetime | None]:
+        """For each schedule's source, when one of its ticks' runs last completed."""
+
+    @abstractmethod
     async def throughput(self, seconds: float | timedelta = 900.0) -> Throughput:
         """The runs that completed in the last ``seconds``.
 
@@ -262,6 +266,10 @@ class Consumer(Inlet, ABC):
     @abstractmethod
     def settle(self, attempt: Attempt, ending: Ending) -> None:
         """End an attempt. It is not async, so that a cancelled run needs no shield for it."""
+
+    @abstractmethod
+    def note_success(self, source: str) -> None:
+        """The attempt that is about to be settled has completed a tick of this schedule."""
 
     @abstractmethod
     def record(self, attempt: Attempt, changes: Changes) -> Callable[[], Awaitable[float]]:

@@ -271,6 +271,7 @@ class QueueStatistics:
         oldest_age: Seconds since the oldest open run was accepted, or ``None`` if none is open.
         suspended: Unloaded, to wait for a person, a time, a signal or children.
         oldest_wait: As ``oldest_age``, of the open runs that are not running.
+        last_success: When a run last completed, even if that run has expired.
     """
 
     pending: int
@@ -282,10 +283,11 @@ class QueueStatistics:
     oldest_age: float | None
     suspended: int = 0
     oldest_wait: float | None = None
+    last_success: datetime | None = None
 
 
 def queue_statistics(
-    totals: Totals, age_of_oldest: Callable[[Sequence[str]], float | None]
+    totals: Totals, age_of_oldest: Callable[[Sequence[str]], float | None], epoch: float = 0.0
 ) -> QueueStatistics:
     counts: dict[str, int] = {
         status: sum(totals.counts[state] for state in states)
@@ -293,7 +295,10 @@ def queue_statistics(
     }
     wait = age_of_oldest([state for state in OPEN if state != RUNNING])
     ages = [age for age in (wait, age_of_oldest([RUNNING])) if age is not None]
-    return QueueStatistics(**counts, oldest_age=max(ages, default=None), oldest_wait=wait)
+    last = None if totals.last_success is None else as_date(epoch + totals.last_success)
+    return QueueStatistics(
+        **counts, oldest_age=max(ages, default=None), oldest_wait=wait, last_success=last
+    )
 
 
 def session_id_of(run: RunState) -> str:

@@ -61,6 +61,7 @@ class Totals:
     next_report: float = math.inf  # none of those is due before this
     signals: int = 0
     signal_bytes: int = 0
+    last_success: float | None = None  # when a run last completed
     last_signal: float = -math.inf  # when the latest was sent
     # By a summary of the budgets that runs may be waiting for: the ticket of the last to begin.
     budget_waits: dict[str, int] = attrs.Factory(dict)

@@ -164,7 +164,9 @@ class Transitions:
 
     def end(self, run: RunState, state: str, now: float, note: str | None = None) -> None:
         run.finished_at, run.note = now, note
-        if state == DEAD:
+        if state == COMPLETED:
+            self._totals.last_success = now
+        elif state == DEAD:
             run.not_before = None
             if self._totals.reports_dead and self._totals.unreported < MAX_UNREPORTED:
                 self.set_report_time(run, now)

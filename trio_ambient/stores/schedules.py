@@ -9,7 +9,7 @@ from functools import partial
 import attrs
 
 from ..sources.cron.alarm import WallClock
-from ..sources.cron.schedules import Edit, ScheduleState
+from ..sources.cron.schedules import SOURCE_PREFIX, Edit, ScheduleState
 from .database import Database
 from .drivers.driver import Row, Transaction
 from .text import decode_all, name, number
@@ -25,6 +25,24 @@ _ADVANCE = """
 UPDATE ambient_schedules SET cursor_at = ?, next_tick = ?
 WHERE queue = ? AND name = ? AND revision = ? AND cursor_at <= ?
 """
+_SUCCESS = "FROM ambient_successes WHERE queue = ? AND source = ?"
+# A schedule that has been removed, perhaps by its own run, must leave no row.
+_NOTE_SUCCESS = """
+INSERT INTO ambient_successes (queue, source, succeeded_at) SELECT ?, ?, ?
+WHERE ? OR EXISTS (SELECT 1 FROM ambient_schedules WHERE queue = ? AND name = ?)
+ON CONFLICT (queue, source) DO UPDATE SET succeeded_at = excluded.succeeded_at
+"""
+
+
+def note_success(tx: Transaction, queue: str, source: str) -> None:
+    schedule = source.removeprefix(SOURCE_PREFIX)
+    tx.run(_NOTE_SUCCESS, queue, name(source), tx.now, schedule == source, queue, name(schedule))
+
+
+def last_successes(tx: Transaction, queue: str, sources: Sequence[str]) -> list[float | None]:
+    asked = [(queue, name(each)) for each in sources]
+    found: dict[str, float] = dict(tx.select_each(f"SELECT source, succeeded_at {_SUCCESS}", asked))
+    return [found.get(source) for _, source in asked]
 
 
 class StoreSchedules:
@@ -91,6 +109,7 @@ class StoreSchedules:
         old = None if row is None else _decode(row)
         if (new := edit(old, tx.now)) is None:
             tx.run(f"DELETE FROM {which}", *key)
+            tx.run(f"DELETE {_SUCCESS}", self._queue, name(SOURCE_PREFIX + text))
         else:
             fields = attrs.asdict(new)
             position = [fields.pop(column) for column in ("cursor", "next_tick", "revision")]

@@ -68,6 +68,7 @@ async def run_once(
         intake_only=False,
         slots=4,
         wrappers=[scene.watch, *ambient._settings.wrappers],
+        monitors=[],
         outputs=Outputs(),
         gate=queue.gate,
     )

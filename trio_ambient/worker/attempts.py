@@ -22,7 +22,7 @@ from ..errors import (
 )
 from ..queue.classifier import Classifier
 from ..queue.interface import Attempt
-from ..queue.states import BY_WRAPPER, SMALLEST, UNLOADED, Ending, Outcome
+from ..queue.states import BY_WRAPPER, SMALLEST, SUBMITTED, UNLOADED, Ending, Outcome
 from ..queue.statistics import Counters, describe
 from ..run.asking import start_new_round
 from ..run.events import break_off
@@ -34,6 +34,7 @@ from ..run.retry import Retry
 from ..run.run import Run
 from ..run.steering import steering_error
 from ..run.undo import undo_steps
+from ..sources.cron.ticks import is_tick
 from ..values import NotAValue, checked_size, to_json
 from .metering import BudgetSpent
 
@@ -149,6 +150,10 @@ class Attempts:
             _close_journal(run, ending, error)
         attempt.outcome = ending.outcome
         is_undoing = attempt.run.ending is not None
+        may_be_tick = not attempt.run.rerun_failed and run._triggers[0].source != SUBMITTED
+        if may_be_tick and ending.outcome is Outcome.COMPLETED and not is_undoing:
+            for source in {each.source for each in run._triggers if is_tick(each)}:
+                attempt.consumer.note_success(source)
         attempt.consumer.settle(attempt, ending)
         if not outputs.wanted or is_undoing:
             return None

@@ -50,8 +50,9 @@ class Settings:
     on_approval: OnApproval | None
     handle_terms: HandleTerms
     on_dead: OnDead | None = None
-    # These three can be set before a worker starts, and so outlive it.
+    # These can be set before a worker starts, and so outlive it.
     wrappers: list[RunWrapper] = attrs.Factory(list)
+    monitors: list[Callable[[], Awaitable[object]]] = attrs.Factory(list)  # they run until a drain
     outputs: Outputs = attrs.Factory(Outputs)
     gate: Gate = attrs.Factory(Gate)
 
@@ -116,6 +117,7 @@ class Worker:
         )
         self.draining = self.host.draining
         self._gate = settings.gate
+        self._monitors = settings.monitors
         self._is_durable = queue.durable
         self._feeds = list(map(feed, settings.sources))
         self._ticker = feed(settings.ticker)  # it never ends, so it must not keep `run` going
@@ -201,6 +203,8 @@ class Worker:
             async with trio.open_nursery() as supervisor:
                 supervisor.start_soon(self._stop_sources_on_drain, supervisor.cancel_scope)
                 supervisor.start_soon(self._ticker.run, name="schedules")
+                for monitor in self._monitors:
+                    supervisor.start_soon(monitor)
                 async with trio.open_nursery() as sources:
                     for feed in () if self.draining.is_set() else self._feeds:
                         await sources.start(feed.run, name=f"source {feed.source.name}")

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from datetime import datetime
 
 import trio
 from prometheus_client import CollectorRegistry, Metric, generate_latest
@@ -13,6 +14,7 @@ from ...ambient import AmbientAgent
 from ...errors import AmbientError
 from ...queue.states import STATES_BY_STATUS
 from ...sources.webhook import WebhookTrigger
+from ...stores import StoreQueue
 from ..catalog import Queue
 from ..page import PageContext
 
@@ -23,6 +25,8 @@ _FAMILIES = {
     "queues_readable": ("gauge", "1 if every queue could be read, 0 in a database outage"),
     "runs": ("gauge", "Runs that the queue holds, by status"),
     "oldest_open_run_age_seconds": ("gauge", "Since the oldest open run was accepted"),
+    "last_success_timestamp_seconds": ("gauge", "When a run last completed, or 0"),
+    "schedule_last_success_timestamp_seconds": ("gauge", "The same, of a schedule's runs"),
     "budget_spent_tokens": ("gauge", "Tokens that count against the budget now"),
     "budget_limit_tokens": ("gauge", "Tokens that the budget allows"),
     "budget_spent_requests": ("gauge", "Model requests that count against the budget now"),
@@ -73,9 +77,23 @@ async def _add_queue(samples: _Samples, queue: Queue) -> None:
     for status in STATES_BY_STATUS:
         samples.add("runs", getattr(statistics, status), queue=queue.label, status=status)
     samples.add("oldest_open_run_age_seconds", statistics.oldest_age or 0, queue=queue.label)
+    samples.add("last_success_timestamp_seconds", _unix(statistics.last_success), queue=queue.label)
+    for source, time in (await _last_successes(queue.owner)).items():
+        labels = {"queue": queue.label, "source": source.encode(errors="replace").decode()}
+        samples.add("schedule_last_success_timestamp_seconds", _unix(time), **labels)
     spending = await queue.inspector.spending()
     for measure in _MEASURES:
         samples.add(f"budget_spent_{measure}", getattr(spending, measure), queue=queue.label)
+
+
+async def _last_successes(owner: AmbientAgent | StoreQueue) -> dict[str, datetime | None]:
+    if isinstance(owner, AmbientAgent):
+        return await owner.last_successes()
+    return await owner.last_successes(await owner.schedules._sources())
+
+
+def _unix(time: datetime | None) -> float:
+    return 0 if time is None else time.timestamp()
 
 
 def _add_process(samples: _Samples, label: str, ambient: AmbientAgent) -> None:

@@ -5,6 +5,7 @@ import logging
 import math
 import time
 import weakref
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, nullcontext
 from functools import cached_property
@@ -59,6 +60,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("trio_ambient.runtime")
 
+_MAX_SUCCESSES = 20_000
+
 
 class MemoryConsumer(Consumer):
     """Each method reads the clock, calls the scheduler, and then wakes whoever that concerns.
@@ -78,6 +81,7 @@ class MemoryConsumer(Consumer):
         self.table = MemoryTable(queue, max_remembered, self._stopping, self._ended, self._woken)
         self.scheduler = Scheduler(self.table, flow := self.classifier.flow)
         self.awaited: dict[RunState, trio.Event] = {}
+        self.successes: OrderedDict[str, float] = OrderedDict()  # by schedule, the latest last
         self.closed = terms is None
         self._name = queue.name
         self._clock: Callable[[], float] = trio.current_time
@@ -200,6 +204,12 @@ class MemoryConsumer(Consumer):
             run.stop = run.stop or SHUTDOWN  # not requeued, since memory outlives no restart
         self.scheduler.finish_attempt(run, ending, self.now())
         self.changed()
+
+    def note_success(self, source: str) -> None:
+        self.successes[source] = self._clock()
+        self.successes.move_to_end(source)
+        if len(self.successes) > _MAX_SUCCESSES:  # schedules may come and go
+            self.successes.popitem(last=False)
 
     def record(self, attempt: Attempt, changes: Changes) -> Callable[[], Awaitable[float]]:
         now, has_ended = self.now(), attempt.outcome is not None

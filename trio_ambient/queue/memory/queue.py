@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 import trio
 from trio.lowlevel import checkpoint
@@ -22,6 +22,7 @@ from ..records import (
     Spending,
     Step,
     Throughput,
+    as_date,
     as_record,
     as_steps,
     checked_period,
@@ -153,7 +154,12 @@ class MemoryQueue(Queue):
             oldest = next((run for run in runs if run.state in states), None)
             return None if oldest is None else trio.current_time() - oldest.accepted_at
 
-        return queue_statistics(table.totals, age_of_oldest)
+        return queue_statistics(table.totals, age_of_oldest, self._consumer.epoch)
+
+    async def last_successes(self, sources: Sequence[str]) -> dict[str, datetime | None]:
+        await checkpoint()
+        known, epoch = self._consumer.successes, self._consumer.epoch
+        return {each: as_date(epoch + known[each]) if each in known else None for each in sources}
 
     async def throughput(self, seconds: float | timedelta = 900.0) -> Throughput:
         seconds = checked_period(seconds)

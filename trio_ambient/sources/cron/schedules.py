@@ -23,6 +23,8 @@ from .trigger import find_zone, system_clock
 from .zoned import ZonedPattern, shared_pattern
 
 MAX_NAME = 200
+SOURCE_PREFIX = "schedule:"
+_MAX_MEASURED = 1000
 
 
 @attrs.frozen(kw_only=True)
@@ -156,6 +158,11 @@ class Schedules:
     async def remove(self, name: str) -> bool:
         """False if there was none. Runs that its ticks have queued are left alone."""
         return await self._table.edit(name, lambda old, now: None) is not None
+
+    async def _sources(self) -> builtins.list[str]:
+        """Of those that metrics cover. A paused one is meant to be silent."""
+        first = await self._table.by_name(None, _MAX_MEASURED)
+        return [SOURCE_PREFIX + each.name for each in first if each.next_tick is not None]
 
     def use_clock(self, clock: WallClock) -> None:
         """For tests in memory: tell the time by ``clock``. A store uses that of ``open_store``."""

@@ -16,7 +16,7 @@ from ...errors import AmbientError
 from ..delivery import Deliver
 from ..source import EventSource
 from .alarm import CLOCK_SLIP_SECONDS
-from .schedules import ScheduleState, ScheduleTable
+from .schedules import SOURCE_PREFIX, ScheduleState, ScheduleTable
 from .ticks import MissedTickPolicy, Tick, plan_catch_up, trigger_for
 
 logger = logging.getLogger("trio_ambient.triggers.cron")
@@ -90,7 +90,7 @@ class Ticker(EventSource):
         advanced = []
 
         async def deliver_ticks(schedule: ScheduleState) -> None:
-            source, expression = f"schedule:{schedule.name}", schedule.expression
+            source, expression = SOURCE_PREFIX + schedule.name, schedule.expression
             after, ticks = _plan(schedule, busy_since, now)
             try:
                 for tick in ticks:

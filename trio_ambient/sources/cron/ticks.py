@@ -84,6 +84,11 @@ def trigger_for(
     return TriggerEvent(source, payload, id=f"{source}@{in_utc}", received_at=now)
 
 
+def is_tick(trigger: TriggerEvent) -> bool:
+    """By its id, so that a worker that has no such source can tell too."""
+    return str(trigger.id).startswith(f"{trigger.source}@")
+
+
 @lru_cache(maxsize=256)
 def _format_due(pattern: ZonedPattern, due: int) -> tuple[str, str]:
     local = pattern.local(due)

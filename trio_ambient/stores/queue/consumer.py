@@ -232,6 +232,9 @@ class StoreConsumer(Consumer):
         settle = Operation(operations.settle, arguments, run.number)
         self._last_settlement = self._client.send(settle, len(ending.result or ""))
 
+    def note_success(self, source: str) -> None:
+        self._client.send(Operation(operations.note_success, (source,)))
+
     def record(self, attempt: Attempt, changes: Changes) -> Callable[[], Awaitable[float]]:
         size = sum(len(entry.value or "") for entry in changes.entries)
         size += sum(len(child.body) for child in changes.start)

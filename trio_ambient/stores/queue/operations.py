@@ -20,6 +20,7 @@ from ...queue.states import (
     after_crash,
 )
 from ...usage import Usage
+from .. import schedules
 from .changes import QueueChange
 from .deaths import RUNNING_ROWS, delay_after_crash, is_to_blame
 
@@ -133,6 +134,10 @@ def settle(change: QueueChange, number: int, lease: int, ending: Ending | LeaseT
             _take_back(change, run, ending)
         else:
             change.scheduler.finish_attempt(run, ending, change.now)
+
+
+def note_success(change: QueueChange, source: str) -> None:
+    schedules.note_success(change.tx, change.queue.stored, source)
 
 
 def release(change: QueueChange, lease: int) -> None:

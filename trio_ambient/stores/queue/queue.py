@@ -23,6 +23,7 @@ from ...queue.records import (
     Spending,
     Step,
     Throughput,
+    as_date,
     as_steps,
     checked_period,
     not_found,
@@ -37,7 +38,7 @@ from ...sources.cron import Schedules
 from .. import session_rows, text
 from ..database import PATIENCE_SECONDS, Database, DatabaseRequest, Procedure
 from ..drivers.driver import Transaction
-from ..schedules import StoreSchedules
+from ..schedules import StoreSchedules, last_successes
 from . import approvals, inbox, inspection, journal, operations, records
 from .changes import Operation
 from .client import QueueClient
@@ -208,6 +209,11 @@ class StoreQueue(Queue):
 
     async def statistics(self) -> QueueStatistics:
         return await self._read(records.statistics, text.name(self.name))
+
+    async def last_successes(self, sources: Sequence[str]) -> dict[str, datetime | None]:
+        times = await self._read(last_successes, text.name(self.name), sources)
+        dates = [None if time is None else as_date(time) for time in times]
+        return dict(zip(sources, dates, strict=True))
 
     async def throughput(self, seconds: float | timedelta = 900.0) -> Throughput:
         seconds = checked_period(seconds)

@@ -258,6 +258,12 @@ CREATE TABLE IF NOT EXISTS ambient_schedules (
 CREATE INDEX IF NOT EXISTS ambient_schedules_tick ON ambient_schedules (queue, next_tick)
     WHERE next_tick IS NOT NULL;
 
+-- When a run of each schedule, or of each `CronTrigger`, last completed.
+CREATE TABLE IF NOT EXISTS ambient_successes (
+    queue $name NOT NULL, source $name NOT NULL, succeeded_at DOUBLE PRECISION NOT NULL,
+    PRIMARY KEY (queue, source)
+);
+
 CREATE TABLE IF NOT EXISTS ambient_sessions (
     ref $serial,
     app_name TEXT NOT NULL,
