@@ -8,10 +8,10 @@ import trio
 
 from trio_ambient import AmbientAgent, current_run, open_store
 
-from .measure import Figure, Ratio, apart, in_turns
+from .measure import Figure, Ratio, apart, in_turns, scaled
 
-SUSPENDED = 100_000
-RUNS = 5000
+SUSPENDED = scaled(100_000)
+RUNS = scaled(5000)
 SLOTS = 32
 
 

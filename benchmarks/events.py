@@ -5,10 +5,10 @@ from functools import partial
 
 from trio_ambient import Content, Event, EventActions, FunctionCall, Part, UsageMetadata, wire
 
-from .measure import ROUNDS, Ratio, apart, in_turns
+from .measure import ROUNDS, Ratio, apart, in_turns, scaled
 from .servers import keep_google_adk_offline
 
-REPEATS = 15_000
+REPEATS = scaled(15_000)
 
 
 def _events():

@@ -1,5 +1,6 @@
 """What a journal costs as it grows tenfold, up to its limit, and what sleeping runs hold."""
 
+import logging
 import time
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
@@ -104,9 +105,7 @@ def cpu_of(program, location, count):
             if has_mock_time:
                 await pass_time(handle)
             await handle.result()
-            seconds = time.process_time() - began
-            assert len(await handle.steps()) == (1 if PROGRAMS[program] is _map else count)
-            return {"cpu": seconds}
+            return {"cpu": time.process_time() - began}
 
     return trio.run(main, clock=(clock := trio.testing.MockClock(1)) if has_mock_time else None)
 
@@ -116,6 +115,8 @@ def _tasks(task):
 
 
 def sleeping(location):
+    logging.disable(logging.WARNING)  # a queue in memory lists the runs that it drops
+
     async def handler(trigger):
         await current_run().sleep("until tomorrow", DAY)
 

@@ -11,9 +11,9 @@ import trio
 from trio_ambient import Content, Event, InMemorySessionService, LlmAgent, Runner, open_store
 from trio_ambient.testing import ScriptedModel
 
-from .measure import ROUNDS, Ratio, apart, in_turns
+from .measure import ROUNDS, Ratio, apart, in_turns, scaled
 
-SHORT, LONG = 100, 10_000
+SHORT, LONG = 100, max(200, scaled(10_000))
 SESSIONS, TURNS = 4, 25  # few turns on each, so that a short session stays short
 
 
