@@ -48,7 +48,7 @@ def run():
 
     # Four slots of 0.2 s complete 20 a second; 480 senders that each wait 2 s offer over 200.
     with serving(servers.ours, "hypercorn", False, 0.2, quiet=True) as server:
-        first, _, last = (server.load(scaled(20), connections=480) for _ in range(3))
+        first, _, last = (server.load(max(5, scaled(20)), connections=480) for _ in range(3))
     overload = last["replies"] / (last["replies"] - last["refused"])
     what = f"memory after 20 and 60 s of {overload:.0f} times overload, Hypercorn"
     yield Figure(what, f"{first['now']:.1f} and {last['now']:.1f} MB")
