@@ -47,7 +47,7 @@ async def summarize(triggers):
 
 async def write_note(folder, text):
     """Its name is the step's id, so a step that runs again writes no second file."""
-    path = trio.Path(folder, f"{ta.current_run().step_id[-16:]}.txt")
+    path = trio.Path(folder, f"{ta.current_run().step_id}.txt")
     await path.parent.mkdir(parents=True, exist_ok=True)
     await path.write_text(text, "utf-8", "replace")
     return str(path)

@@ -5,7 +5,8 @@ import re
 import signal
 import subprocess
 import sys
-from datetime import UTC, datetime, timedelta
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, timedelta
 from functools import partial
 
 import trio
@@ -255,6 +256,21 @@ async def test_a_used_id_is_said_to_be_used():
         assert page.status_code == 409
         assert "that id was used before, for another payload" in page.text
         assert '{"give": 2}' in text_of(page)
+
+
+async def test_a_typed_payload_is_checked_and_shown_as_json(location_or_none):
+    @dataclass
+    class Order:
+        due: date
+
+    async with open_agent(nothing, store=location_or_none, payload=Order) as (_, client):
+        form = {"queue": "nothing", "id": "7", "payload": '{"due": "2030-02-30"}'}
+        page = await client.post("/submit", data=form)
+        assert page.status_code == 400 and re.search("notice error[^<]*due", page.text)
+        form["payload"] = '{"due": "2030-02-28"}'
+        await client.post("/submit", data=form)
+        page = text_of(await client.post("/submit", data=form))
+        assert "already have this run" in page and '"due": "2030-02-28"' in page
 
 
 async def test_the_task_page_lists_the_runs_among_many_other_tasks():

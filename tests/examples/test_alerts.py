@@ -75,5 +75,6 @@ async def test_its_console_has_something_on_every_screen(tmp_path):
             no = {"decision": "approve", "answer": "no"}
             await client.post(f"/approvals/{waiting.id}", data=no)
             await run.line_with("no page for db: down (1), as the answer was 'no'")
+            assert len(list(tmp_path.glob("incidents/*"))) == 2
             run.process.send_signal(signal.SIGINT)  # with a connection still open
             assert await run.process.wait() == 0
