@@ -259,6 +259,10 @@ class Consumer(Inlet, ABC):
     async def claim(self, limit: int) -> Sequence[Attempt]:
         """Start the next attempt of up to ``limit`` runs."""
 
+    async def wait_for_claim(self) -> None:
+        """A checkpoint, which also waits for a claim that is under way if no attempt is at hand."""
+        await trio.lowlevel.checkpoint()
+
     @abstractmethod
     def claim_nowait(self) -> Attempt | None:
         """Claim one, if that needs no waiting."""

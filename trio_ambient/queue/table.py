@@ -56,6 +56,7 @@ class Totals:
     turn_without_tenant: int = 0
     latest_time: float = -math.inf  # about the latest that a store's clock has shown
     wakes: int = 0  # of running runs: by this a store's other workers know to look
+    has_priorities: bool = False  # a ready run may have one
     reports_dead: bool = False  # a worker has had an `on_dead`
     unreported: int = 0  # dead letters that it has yet to hear of
     next_report: float = math.inf  # none of those is due before this

@@ -125,7 +125,11 @@ class Transitions:
             self._move_in_tenant(run, run.tenant, old, now)
 
     def make_ready(self, run: RunState, now: float) -> None:
-        run.rank = now - run.head_start if run.head_start else now
+        totals, run.rank = self._totals, now
+        if run.head_start:
+            run.rank, totals.has_priorities = now - run.head_start, True
+        elif totals.has_priorities and not totals.counts[READY]:
+            totals.has_priorities = False
         self.move(run, READY, now)
 
     def join_key_queues(self, run: RunState, now: float) -> None:

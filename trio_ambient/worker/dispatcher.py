@@ -158,5 +158,5 @@ class Dispatcher:
             # The next run must not see this one's context variables. A task's new context applies
             # from its next checkpoint.
             task.context = self._context.copy()
-            await trio.lowlevel.checkpoint()
+            await self._consumer.wait_for_claim()
             attempt = None if self._gate.paused else self._consumer.claim_nowait()

@@ -18,7 +18,7 @@ from ...queue.table import Totals
 from ..database import QueueNotice
 from ..drivers.driver import Transaction
 from .clock import mend_if_clock_went_back
-from .rows import QueueName, ask_for_bodies
+from .rows import QueueName
 from .table import SqlTable
 
 
@@ -88,7 +88,7 @@ class QueueProcedure:
             except AmbientError as refusal:
                 results[index] = refusal
         table.save()
-        change.bodies = ask_for_bodies(tx.ask_after_commit, change.needs_bodies)
+        change.bodies = table.triggers.ask_for_bodies(change.needs_bodies)
 
         sent_to = {QueueName(queue).topic: queue for queue in {queue for queue, _ in table.sent}}
         has_new_work = any(map(bool.__gt__, _kinds_of_work(table.totals), had_work))

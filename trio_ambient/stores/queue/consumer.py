@@ -40,6 +40,7 @@ from ...usage import Usage
 from ..database import DatabaseRequest, QueueNotice
 from ..retention import prune_forever
 from . import operations, records
+from .ahead import MAX_CLAIM, ClaimsAhead
 from .budgets import StoreBudgets
 from .changes import Operation
 from .client import QueueClient
@@ -50,7 +51,6 @@ from .watcher import QueueWatcher
 
 logger = logging.getLogger("trio_ambient.stores")
 
-_MAX_CLAIM = 128
 _SETTLE_SECONDS = 1.0
 _REFUSED_SECONDS = 1.0
 _COUNTED_AS = {Outcome.COMPLETED: COMPLETED, Outcome.FAILED: DEAD, Outcome.CANCELLED: CANCELLED}
@@ -76,7 +76,7 @@ class StoreConsumer(Consumer):
         self._dispatcher = trio.lowlevel.ParkingLot()
         self._reporter = trio.lowlevel.ParkingLot()
         self._settled = trio.lowlevel.ParkingLot()
-        self._watcher = QueueWatcher(client, classifier, self._dispatcher.unpark_all)
+        self._watcher = QueueWatcher(client, classifier, self._look_again)
         self._budgets = StoreBudgets(client, self._flow)
         self._is_worker = not terms.intake_only
         self._terms = lease_terms
@@ -87,6 +87,14 @@ class StoreConsumer(Consumer):
         self._last_settlement: DatabaseRequest | None = None
         self._suspect_is_next = self._refused = self._sources_ended = self._is_draining = False
         self._wanted: dict[str, trio.Event] = {}  # to be claimed out of turn: see `see_through`
+        self._puts_under_way = 0
+        self._ahead = ClaimsAhead(
+            self._may_claim_ahead,
+            self._may_have_work,
+            self._claim,
+            lambda claim: self._release(claim, Ending(Outcome.CANCELLED)),
+            self._dispatcher.unpark_all,
+        )
 
     @property
     def depth(self) -> int:
@@ -114,6 +122,7 @@ class StoreConsumer(Consumer):
                     nursery.start_soon(prune_forever, self._client, self._settings)
                     if self._is_worker:
                         nursery.start_soon(self._leases.keep)
+                        nursery.start_soon(self._ahead.run)
                         nursery.start_soon(self._budgets.wake_runs_of_other_budgets)
                     nursery.start_soon(self._watcher.run)
                     yield
@@ -136,7 +145,12 @@ class StoreConsumer(Consumer):
         with sender.waiting():
             if self._watcher.is_behind and any(map(key_queues_of, runs)):
                 await self._watcher.let_incoming_go_first()
-            accepted = await self._client.put(runs, sender, self._limits, due)
+            self._puts_under_way += 1
+            self._ahead.look_again()  # a run that is claimed as it is accepted is written once less
+            try:
+                accepted = await self._client.put(runs, sender, self._limits, due)
+            finally:
+                self._puts_under_way -= 1
         for run, each in zip(runs, accepted, strict=False):
             if each.is_duplicate:
                 self._counters.count_duplicate(run)
@@ -148,64 +162,51 @@ class StoreConsumer(Consumer):
         return accepted
 
     async def wait_for_work(self) -> int:
-        # On a full disk the queue shows work but every claim fails. Pause, so as not to spin.
-        if self._refused and not self._is_draining:
-            self._refused = False
-            await trio.sleep(_REFUSED_SECONDS)
-        if self._suspect_is_next and not self._is_draining:
-            self._suspect_is_next = False
-            await self._isolation.reserve(self)
-            return _MAX_CLAIM
         # Waiting holds no slot, so neither an idle queue nor an outage starves a shared limiter.
-        watcher = self._watcher
+        watcher, ahead = self._watcher, self._ahead
         while True:
             if self._is_draining and not self._wanted:
                 # What waits is safe where it is.
                 if self._sources_ended and not self._leases.held:
                     return 0
                 await self._dispatcher.park()
-                continue
-            await self._isolation.wait_until_free()
-            if self._wanted:
-                return len(self._wanted)
-            await watcher.let_relabelling_go_first()
-            if startable(watcher.totals, self._flow, now := watcher.now):
-                return _MAX_CLAIM
-            if self._sources_ended and watcher.has_totals and not self._has_open_runs():
+            elif ahead.ready and not self._wanted:
+                return len(ahead.ready)
+            elif self._sources_ended and not self._wanted and self._is_empty():
                 return 0
-            change = next_change(watcher.totals, self._flow, now)
-            with trio.move_on_at(watcher.trio_time_of(change) if change > now else math.inf):
+            elif ahead.is_on:
                 await self._dispatcher.park()
+            elif self._refused and not self._is_draining:
+                # On a full disk the queue shows work but every claim fails. So as not to spin:
+                await trio.sleep(_REFUSED_SECONDS)
+                self._refused = False
+            elif self._suspect_is_next and not self._is_draining:
+                self._suspect_is_next = False
+                await self._isolation.reserve(self)
+                return MAX_CLAIM
+            elif self._isolation.is_reserved:
+                await self._isolation.wait_until_free()
+            elif self._wanted:
+                return len(self._wanted)
+            elif startable(watcher.totals, self._flow, now := watcher.now):
+                await watcher.let_relabelling_go_first()
+                return MAX_CLAIM
+            else:
+                change = next_change(watcher.totals, self._flow, now)
+                with trio.move_on_at(watcher.trio_time_of(change) if change > now else math.inf):
+                    await self._dispatcher.park()
 
     async def claim(self, limit: int) -> list[Claim]:
-        isolation = self._isolation
-        alone = isolation.is_reserved_for(self)
-        if (isolation.is_reserved and not alone) or (self._is_draining and not self._wanted):
-            return []
-        isolation.count(+1)
-        only = list(itertools.islice(self._wanted, limit))
-        try:
-            claims = await self._take(limit, alone, only)
-            isolation.count(len(claims))
-        finally:
-            isolation.count(-1)
-            isolation.release(self)
-        if alone and claims and is_suspect(claims[0].run):
-            isolation.hand_to(claims[0])
-        self._leases.held.update(claims)
-        self._leases.being_claimed = None
-        for run_id in only:
-            self._wanted.pop(run_id).set()
-        for claim in claims:
-            if claim.run.ending is not None:
-                continue  # it only undoes its steps, and is counted for how it ended
-            self._counters.running += claim.run.size
-            if self._deferred.pop(claim.run.number, None) is None:
-                self._counters.accepted += claim.run.size
-        return claims
+        if self._ahead.is_on:
+            return list(itertools.islice(iter(self.claim_nowait, None), limit))
+        return list(map(self._count_start, await self._claim(limit)))
 
-    def claim_nowait(self) -> None:
-        return None
+    async def wait_for_claim(self) -> None:
+        await self._ahead.wait_for_claim()
+
+    def claim_nowait(self) -> Claim | None:
+        ready = self._ahead.ready
+        return self._count_start(ready.popleft()) if ready and not self._is_draining else None
 
     def settle(self, attempt: Attempt, ending: Ending) -> None:
         assert isinstance(attempt, Claim)
@@ -213,13 +214,7 @@ class StoreConsumer(Consumer):
         if ending.outcome is Outcome.COMPLETED:
             # A task that the run started may outlive it. Its writes must not need this lease.
             attempt.database = None
-        self._leases.held.remove(attempt)
-        self._settled.unpark_all()
-        self._isolation.count(-1)
-        self._isolation.release(attempt)
-        if self._is_draining:
-            self._dispatcher.unpark_all()
-        if attempt.stopped == LEASE_LOST and ending.outcome is not Outcome.COMPLETED:
+        elif attempt.stopped == LEASE_LOST:
             ending = Ending(Outcome.CANCELLED)  # as at a shutdown, which costs no attempt
         if run.ending is None:
             self._counters.running -= run.size
@@ -227,10 +222,8 @@ class StoreConsumer(Consumer):
                 self._counters.count_end(run, state, attempt.stopped)
             else:
                 self._deferred[run.number] = RunState(run.id, size=run.size)
-        is_crash = attempt.stalled and ending.outcome is not Outcome.COMPLETED
-        arguments = (run.number, run.lease, self._terms if is_crash else ending)
-        settle = Operation(operations.settle, arguments, run.number)
-        self._last_settlement = self._client.send(settle, len(ending.result or ""))
+        self._release(attempt, ending)
+        self._ahead.count_ending()
 
     def note_success(self, source: str) -> None:
         self._client.send(Operation(operations.note_success, (source,)))
@@ -311,20 +304,80 @@ class StoreConsumer(Consumer):
     def drain(self, deadline: float) -> None:
         self._is_draining = True
         self._client.refuse_closed_senders()
+        self._ahead.look_again()
 
     def finish(self) -> None:
         self._sources_ended = True
         self._dispatcher.unpark_all()
 
-    async def _take(self, limit: int, suspects: bool, only: Sequence[str]) -> list[Claim]:
-        lease = self._leases.being_claimed = secrets.randbits(63)
+    def _may_claim_ahead(self) -> bool:
+        """Not where it matters which run starts next, or whether one has started."""
+        flow, totals = self._flow, self._watcher.totals
+        if flow.compares_triggers or flow.throttle or flow.tenants or totals.has_priorities:
+            return False
+        is_held_up = self._refused or self._suspect_is_next or self._isolation.is_reserved
+        return not (is_held_up or self._is_draining or totals.mislabelled or totals.relabelling)
+
+    def _may_have_work(self) -> bool:
+        watcher = self._watcher
+        is_coming = self._puts_under_way and self.room > 0 and not watcher.is_behind
+        return bool(is_coming or startable(watcher.totals, self._flow, watcher.now))
+
+    def _look_again(self) -> None:
+        self._dispatcher.unpark_all()
+        self._ahead.look_again()
+
+    async def _claim(self, limit: int) -> list[Claim]:
+        isolation = self._isolation
+        alone = isolation.is_reserved_for(self)
+        if (isolation.is_reserved and not alone) or (self._is_draining and not self._wanted):
+            return []
+        isolation.count(+1)
+        only, lease = list(itertools.islice(self._wanted, limit)), secrets.randbits(63)
+        self._leases.being_claimed.add(lease)
+        try:
+            claims = await self._take(lease, limit, alone, only)
+            isolation.count(len(claims))
+            self._leases.held.update(claims)
+        finally:
+            self._leases.being_claimed.remove(lease)
+            isolation.count(-1)
+            isolation.release(self)
+        if alone and claims and is_suspect(claims[0].run):
+            isolation.hand_to(claims[0])
+        for run_id in only:
+            self._wanted.pop(run_id).set()
+        return claims
+
+    def _count_start(self, claim: Claim) -> Claim:
+        run = claim.run
+        if run.ending is None:  # or it only undoes its steps, and is counted for how it ended
+            self._counters.running += run.size
+            if self._deferred.pop(run.number, None) is None:
+                self._counters.accepted += run.size
+        return claim
+
+    def _release(self, claim: Claim, ending: Ending) -> None:
+        self._leases.held.remove(claim)
+        self._settled.unpark_all()
+        self._isolation.count(-1)
+        self._isolation.release(claim)
+        if self._is_draining:
+            self._dispatcher.unpark_all()
+        is_crash = claim.stalled and ending.outcome is not Outcome.COMPLETED
+        arguments = (claim.run.number, claim.run.lease, self._terms if is_crash else ending)
+        settle = Operation(operations.settle, arguments, claim.run.number)
+        self._last_settlement = self._client.send(settle, len(ending.result or ""))
+
+    async def _take(
+        self, lease: int, limit: int, suspects: bool, only: Sequence[str]
+    ) -> list[Claim]:
         arguments = (self._terms, lease, limit, suspects, only)
         claim = Operation(operations.claim, arguments, starts=limit)
         try:
             claimed: operations.Claimed = await self._client.ask(claim, patience=0)
             await decode_triggers(claimed.runs, claimed.bodies())
         except (trio.Cancelled, AmbientError) as error:
-            self._leases.being_claimed = None
             # The claim may have been committed all the same.
             self._last_settlement = self._client.send(Operation(operations.release, (lease,)))
             if getattr(error, "code", None) != "store.unavailable":
@@ -332,7 +385,7 @@ class StoreConsumer(Consumer):
             self._refused = True
             return []
         self._suspect_is_next = claimed.suspect_is_next
-        database = self._client.database
+        database, now = self._client.database, trio.current_time()
         return [
             Claim(
                 run,
@@ -340,13 +393,15 @@ class StoreConsumer(Consumer):
                 self,
                 error=error_in(run),
                 renewed=claimed.began,
+                claimed_at=now,
                 database=database,
             )
             for run in claimed.runs
         ]
 
-    def _has_open_runs(self) -> bool:
-        return any(self._watcher.totals.counts[state] for state in OPEN)
+    def _is_empty(self) -> bool:
+        watcher = self._watcher
+        return watcher.has_totals and not any(watcher.totals.counts[state] for state in OPEN)
 
     def _hear(self, notice: QueueNotice | None) -> None:
         before = self._watcher.totals

@@ -43,6 +43,7 @@ class Claim(Attempt):
     # When the lease was last renewed, on the monotonic clock. It is read before the database starts
     # counting, so we always see the lease end first.
     renewed: float = 0.0
+    claimed_at: float = 0.0  # on Trio's clock
     # The store that refuses this run's session writes once the lease is lost.
     database: object = None
     # The lease was lost because this process stood still, and not because the database was away.
@@ -52,7 +53,7 @@ class Claim(Attempt):
 class Leases:
     def __init__(self, client: QueueClient, terms: operations.LeaseTerms, interval: float) -> None:
         self.held: set[Claim] = set()
-        self.being_claimed: int | None = None  # the lease of runs that are not in `held` yet
+        self.being_claimed: set[int] = set()  # the leases of runs that are not in `held` yet
         self._client = client
         self._database = client.database
         self._terms = terms
@@ -135,7 +136,7 @@ class Leases:
         if not is_late or now > self._trio_ran_at + STUCK_AFTER_LEASES * lease:
             return None
         # In this order, since Trio's thread may move a lease from the first to the second.
-        leases = {self.being_claimed, *(claim.run.lease for claim in self.held.copy())}
+        leases = {*self.being_claimed.copy(), *(claim.run.lease for claim in self.held.copy())}
         if known := [each for each in leases if each is not None]:
             extend = alone(partial(self._extend, known))
             self._extension = DatabaseRequest(extend, None, self._client.queue.lock)

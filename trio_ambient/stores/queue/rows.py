@@ -348,6 +348,16 @@ class TriggerRows:
             self._originals[identity][run.id] = tenant_name(run.tenant)
         return True
 
+    def ask_for_bodies(self, runs: Sequence[RunState]) -> Callable[[], dict[int, list[str]]]:
+        """To be read after the commit. Those that came in this transaction are at hand."""
+        offered = self._offered
+        at_hand = {
+            run.number: [offered[run][1]] for run in runs if run in offered and run.size == 1
+        }
+        rest = [run for run in runs if run.number not in at_hand]
+        read = ask_for_bodies(self._tx.ask_after_commit, rest)
+        return lambda: read() | at_hand
+
     def save(self) -> None:
         """Once the new runs have their numbers."""
         added = [
