@@ -7,11 +7,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
-PRODUCERS = 32
+PRODUCERS, BULK = 32, 1000
 PAYLOAD = {"text": "x" * 1012}
 
 
-def pgqueuer(url, count):
+def pgqueuer(url, count, in_bulk=False):
     import asyncpg
     import uvloop
     from pgqueuer import AsyncpgDriver, AsyncpgPoolDriver, Queries, QueueManager
@@ -34,9 +34,15 @@ def pgqueuer(url, count):
             for _ in numbers:
                 await senders.enqueue("bench", json.dumps(PAYLOAD).encode())
 
+        async def produce_in_bulk():
+            for _ in range(count // BULK):
+                payloads = [json.dumps(PAYLOAD).encode() for _ in range(BULK)]
+                await senders.enqueue(["bench"] * BULK, payloads, [0] * BULK)
+
         began = time.perf_counter()
-        work = manager.run(timedelta(seconds=0.1), batch_size=PRODUCERS)
-        await asyncio.gather(work, *(produce() for _ in range(PRODUCERS)))
+        work = manager.run(timedelta(seconds=0.1), batch_size=256 if in_bulk else PRODUCERS)
+        producers = [produce_in_bulk()] if in_bulk else [produce() for _ in range(PRODUCERS)]
+        await asyncio.gather(work, *producers)
         return {"rate": len(ran) / (time.perf_counter() - began)}
 
     return uvloop.run(main())
