@@ -1,15 +1,16 @@
 """Connects the model loop's meter to the run that it is part of, and to that run's budgets."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import product
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import trio
 
 from ..errors import Defer
-from ..queue.budgets import accounts_of, budgets_in
+from ..queue.budgets import Account, accounts_of, budgets_in
 from ..queue.flow import Flow
 from ..queue.journal import STARTED
 from ..run.follow_ups import without_slot
@@ -29,6 +30,7 @@ class RunMeter:
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
         self._steps_that_asked: WeakKeyDictionary[Run, set[str]] = WeakKeyDictionary()
+        self._lines: WeakValueDictionary[str | None, trio.Lock] = WeakValueDictionary()  # by tenant
 
     @property
     def budgets(self) -> Sequence[Budget]:
@@ -41,7 +43,7 @@ class RunMeter:
             await run._search.stop_here()
         accounts = accounts_of(self._flow, run.tenant)
         accounts = [account._replace(only_requests=not can_resume) for account in accounts]
-        while accounts and (seconds := await consumer.admit_request(accounts)):
+        while accounts and (seconds := await self._admit_soon(run, accounts)):
             if can_resume and step_id is None:
                 await run._waits.wait_unrecorded(Wait("budget", consumer.now() + seconds))
             elif can_resume and seconds > LINGER_SECONDS and self._may_start_over(run, step_id):
@@ -55,6 +57,27 @@ class RunMeter:
     def record(self, usage: Usage) -> None:
         attempt = current_run()._attempt
         attempt.consumer.spend(attempt, usage)
+
+    async def _admit_soon(self, run: Run, accounts: Sequence[Account]) -> float:
+        """``admit_request``, sitting out short waits in a line in which only the first run asks.
+
+        Otherwise every waiting run would ask again for each request that a budget frees.
+        """
+        admit, host = partial(run._attempt.consumer.admit_request, accounts), run._host
+        if run.tenant not in self._lines and not 0 < (seconds := await admit()) <= LINGER_SECONDS:
+            return seconds
+        line = self._lines.setdefault(run.tenant, trio.Lock())
+        with ExitStack() as stack:
+            async with without_slot(run):
+                if not run._activity.has_slot:  # or it might hold the one that the first needs
+                    await line.acquire()
+                    stack.callback(line.release)
+            while 0 < (seconds := await admit()) <= LINGER_SECONDS:
+                if host.draining.is_set() and host.queue.durable:
+                    break
+                async with without_slot(run):
+                    await trio.sleep(seconds)
+            return seconds
 
     def _may_start_over(self, run: Run, step_id: str | None) -> bool:
         """A step that has made a request would make it again, and might never reach its end."""

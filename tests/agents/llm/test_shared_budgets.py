@@ -2,6 +2,7 @@
 
 from collections import Counter
 from datetime import timedelta
+from unittest.mock import Mock
 
 import pytest
 import trio
@@ -20,7 +21,9 @@ from trio_ambient import (
     current_run,
     open_store,
 )
+from trio_ambient.queue import budgets
 from trio_ambient.testing import MockWallClock, ScriptedModel
+from trio_ambient.worker import dispatcher
 
 from .chat import call
 from .test_in_runs import HOUR, bot, is_out_of_budget
@@ -195,6 +198,39 @@ async def test_a_short_wait_does_not_unload_a_run_and_no_wait_repeats_a_request(
                 await world.wait(per + 0.01)
             assert (await handle.record()).status == "completed"
     assert (counts["waits"], len(agent.model.requests)) == (loads, 1 + requests)
+
+
+@pytest.mark.parametrize("max_idle", [dispatcher.MAX_IDLE, 5])
+async def test_a_backlog_keeps_to_a_rate_limit_at_little_cost(
+    autojump_clock, monkeypatch, max_idle
+):
+    async def reply(request):
+        times.append(trio.current_time())
+        await trio.sleep(0.3)
+        return "ok"
+
+    times, runs = [], 100
+    monkeypatch.setattr(dispatcher, "MAX_IDLE", max_idle)
+    monkeypatch.setattr(budgets, "admit_request", asked := Mock(wraps=budgets.admit_request))
+    ambient = AmbientAgent.from_agent(bot(*[reply] * runs), budget=Budget(1, requests=5))
+    async with serving(ambient):
+        for handle in await ambient.submit_many(range(runs)):
+            await handle.result()
+    assert min(later - time for time, later in zip(times, times[5:], strict=False)) > 0.999
+    assert times[-1] - times[0] < runs / 5
+    assert asked.call_count < 5 * runs
+
+
+async def test_a_drain_does_not_wait_for_the_line(location, mock_clock):
+    world, agent = World(), bot(*["ok"] * 20)
+    async with open_store(location, clock=world.clock) as world.store:
+        ambient = AmbientAgent.from_agent(agent, store=world.store, budget=Budget(0.9, requests=1))
+        async with serving(ambient):
+            await ambient.submit_many(range(20))
+            await world.settle()
+            ambient.request_drain(HOUR)
+            await world.wait(1)
+            assert (ambient.status, len(agent.model.requests)) == ("stopped", 2)
 
 
 @pytest.mark.parametrize("later", [Budget(HOUR, tokens=10**9), None], ids=["raised", "removed"])
