@@ -314,6 +314,8 @@ def _copy(value: Any) -> Any:
         return items if kind is list else tuple(items)
     if kind is set:
         return value.copy()
+    if isinstance(value, tuple) and hasattr(kind, "_make"):  # a named one
+        return kind._make(map(_copy, value))
     if not (names := _held_by(kind)):
         return value
     new = copy.copy(value)

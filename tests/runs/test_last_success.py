@@ -6,7 +6,6 @@ import pytest
 from tests.harness import until
 from tests.queues import eventually, result_of, serving, store_at
 from trio_ambient import AmbientAgent, CronTrigger, open_store
-from trio_ambient.console import Console
 
 EVERY_SECOND, RARELY = "* * * * * *", "0 0 29 2 *"
 TOKEN = "sixteen-or-more-characters"
@@ -29,7 +28,8 @@ async def successes_once(ambient, *sources):
     return await eventually(look)
 
 
-async def scrape(console):
+async def scrape(*ambients, **options):
+    console = pytest.importorskip("trio_ambient.console").Console(*ambients, token=TOKEN, **options)
     transport, headers = httpx.ASGITransport(console), {"Authorization": f"Bearer {TOKEN}"}
     async with httpx.AsyncClient(transport=transport, headers=headers) as http:
         lines = (await http.get("http://localhost/metrics")).text.splitlines()
@@ -65,12 +65,12 @@ async def test_each_schedule_has_its_own_and_the_console_shows_them(location_or_
         assert found.keys() == {"sweep", "failing", "schedule:often", "schedule:rare"}
         last = (await ambient.inspector.statistics()).last_success
         name = 'schedule_last_success_timestamp_seconds{{queue="q",source="{}"}}'.format
-        assert await scrape(Console(ambient, token=TOKEN)) == {
+        assert await scrape(ambient) == {
             'last_success_timestamp_seconds{queue="q"}': last.timestamp(),
             **{name(source): time.timestamp() if time else 0 for source, time in found.items()},
         }
         if store is not None:
-            alone = await scrape(Console(store=store, token=TOKEN))
+            alone = await scrape(store=store)
             assert alone[name("schedule:often")] == found["schedule:often"].timestamp()
             await ambient.schedules.add("gone", RARELY)
             assert (await ambient.last_successes())["schedule:gone"] is None

@@ -2,6 +2,7 @@
 
 import enum
 import json
+from collections import namedtuple
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
@@ -224,11 +225,13 @@ async def test_only_an_annotation_that_names_a_class_converts(annotation, return
 
 async def test_a_result_that_does_not_fit_its_annotation_says_so():
     async def handle(trigger) -> Order:
-        return {"id": 1}
+        return await current_run().call("child", None) if trigger.payload else {"id": 1}
 
     async with serving(AmbientAgent.from_handler(handle)) as ambient:
         with pytest.raises(AmbientError, match=r"not fit Order: \$\.due: missing.*run\.bad_result"):
             await result_of(await ambient.submit(None))
+        with pytest.raises(AmbientError, match=r"not fit Order.*run\.bad_result.*run\.dead"):
+            await result_of(await ambient.submit("as a parent"))
 
 
 @pytest.mark.parametrize("kind", [ORDER, "Order", bytes, OSError])
@@ -264,13 +267,13 @@ async def test_every_attempt_sees_the_payload_as_it_was_submitted(location_or_no
 
 async def test_in_memory_records_are_copied_and_other_objects_are_passed_as_they_are():
     async def handle(trigger):
-        order, done = trigger.payload
+        order, done = trigger.payload.order, trigger.payload.done
         order.items.clear()
         done.set()
 
     sent, done = Order(1, ORDER.due, ["ink"]), trio.Event()
     async with serving(AmbientAgent.from_handler(handle)) as ambient:
-        await result_of(await ambient.submit((sent, done)))
+        await result_of(await ambient.submit(namedtuple("Job", "order done")(sent, done)))
     assert done.is_set()
     assert sent == ORDER
 

@@ -352,10 +352,14 @@ def result_of(record: RunRecord, kind: Any = Any) -> Any:
     last_error = record.failures[-1].error if record.failures else None
     if error := why_no_result(record.id, record.status, record.note, last_error):
         raise AmbientError(*error)
+    return typed_result(record.id, record.result, kind)
+
+
+def typed_result(run_id: str | None, result: Any, kind: Any) -> Any:
     try:
-        return structure(record.result, kind)
+        return structure(result, kind)
     except ValueError as misfit:
-        why = f"run {record.id} completed, but its result does not fit {name_of(kind)}: {misfit}"
+        why = f"run {run_id} completed, but its result does not fit {name_of(kind)}: {misfit}"
         raise AmbientError("run.bad_result", why) from None
 
 

@@ -11,8 +11,9 @@ from ..errors import AmbientError, advise_retry
 from ..queue.interface import Queue
 from ..queue.journal import CALL, DONE, MAP, Changes, Entry, NewChild, News, child_key
 from ..queue.payloads import checked_payload
+from ..queue.records import typed_result
 from ..queue.states import Parent, RunState
-from ..values import canonical, from_json, to_json
+from ..values import canonical, to_json
 from .calls import Call, check_may_begin
 from .intake import child_run
 from .journal import AT_ONCE, Children, final_error
@@ -58,7 +59,8 @@ async def _call_all(run: "Run", kind: str, name: str, payloads: list[Any], to: o
     if entry.status != DONE:
         error = AmbientError(entry.error_type or "", entry.error or "")
         raise call.raising(advise_retry(error, permanent=entry.permanent))
-    return [from_json(children.by_index[n].value or "null", target.result_type) for n in by_index]
+    ended, result_type = (children.by_index[n] for n in by_index), target.result_type
+    return [typed_result(c.run_id, json.loads(c.value or "null"), result_type) for c in ended]
 
 
 async def _see_through(
