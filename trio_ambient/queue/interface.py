@@ -259,9 +259,13 @@ class Consumer(Inlet, ABC):
     async def claim(self, limit: int) -> Sequence[Attempt]:
         """Start the next attempt of up to ``limit`` runs."""
 
-    async def wait_for_claim(self) -> None:
-        """A checkpoint, which also waits for a claim that is under way if no attempt is at hand."""
+    async def wait_for_claim(self) -> bool:
+        """Between two attempts of a slot: whether ``claim_nowait`` is worth trying.
+
+        If so, it was a checkpoint, and has waited for a claim that was under way.
+        """
         await trio.lowlevel.checkpoint()
+        return True
 
     @abstractmethod
     def claim_nowait(self) -> Attempt | None:

@@ -16,6 +16,10 @@ from .attempts import Attempts
 MAX_IDLE = 10_000
 """How many of a worker's attempts may wait without a slot. Past that, each keeps its own."""
 
+# A sender that submits in a loop adds a run in each of Trio's turns, before or after a slot looks.
+# With one look, most of those runs need new tasks, which is a quarter of their whole cost.
+_LOOKS = 2
+
 
 class Gate:
     """Holds back new runs while paused."""
@@ -99,6 +103,7 @@ class Dispatcher:
         self._attempts = attempts
         self._context = context  # every attempt starts from a copy of this
         self._waiting_for_slot = trio.CancelScope()
+        self._looking = 0  # slots that have ended an attempt, and look for the next
 
     async def run(self) -> None:
         """Return when no work is left and every run has ended. Cancelling cancels every run."""
@@ -115,6 +120,8 @@ class Dispatcher:
             while ready := await self._consumer.wait_for_work():
                 if self._gate.paused:
                     await self._gate.wait()
+                elif ready <= _LOOKS * self._looking:
+                    await trio.lowlevel.checkpoint()  # slots that are between two runs take these
                 else:
                     await self._fill_slots(slots, ready)
         done.cancel()
@@ -158,5 +165,12 @@ class Dispatcher:
             # The next run must not see this one's context variables. A task's new context applies
             # from its next checkpoint.
             task.context = self._context.copy()
-            await self._consumer.wait_for_claim()
-            attempt = None if self._gate.paused else self._consumer.claim_nowait()
+            self._looking += 1
+            try:
+                for _ in range(_LOOKS):
+                    if not await self._consumer.wait_for_claim() or self._gate.paused:
+                        return
+                    if attempt := self._consumer.claim_nowait():
+                        break
+            finally:
+                self._looking -= 1

@@ -201,8 +201,10 @@ class StoreConsumer(Consumer):
             return list(itertools.islice(iter(self.claim_nowait, None), limit))
         return list(map(self._count_start, await self._claim(limit)))
 
-    async def wait_for_claim(self) -> None:
-        await self._ahead.wait_for_claim()
+    async def wait_for_claim(self) -> bool:
+        if is_on := self._ahead.is_on:
+            await self._ahead.wait_for_claim()
+        return is_on
 
     def claim_nowait(self) -> Claim | None:
         ready = self._ahead.ready
