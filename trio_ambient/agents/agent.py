@@ -73,9 +73,8 @@ class Context:
             await turn.publish(self._stamped(item))
 
     def _is_replayed(self, run: Run) -> bool:
-        """A model's turn goes on from its session. Only a function starts from the top again."""
-        is_function = isinstance(self.agent, FunctionAgent) and self.invocation_id == run.id
-        return is_function or run._search is not None
+        is_same_turn = self.agent._starts_from_the_top and self.invocation_id == run.id
+        return is_same_turn or run._search is not None
 
     def _stamped(self, item: Event | str) -> Event:
         event = as_event(item, self.agent.name, self._turn.invocation_id, self.branch)
@@ -105,6 +104,8 @@ class Agent(ABC):
         description: Tells a model when to transfer to this agent.
         sub_agents: The agents that this one may run.
     """
+
+    _starts_from_the_top = True  # in a replay. A model or a team goes on from its session
 
     def __init__(
         self, name: str, *, description: str = "", sub_agents: Iterable["Agent"] = ()

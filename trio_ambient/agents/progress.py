@@ -4,16 +4,34 @@ Nothing else records where it stood, so a restart loses nothing.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import attrs
 
 from ..errors import AmbientError
 from ..events import Event, FunctionCall
+from ..run.parts import undo_search
 from .approval_events import ApprovalHistory, is_approval_event
 from .checkpoint import Checkpoint
 from .index import SessionIndex, starts_to_await
+
+_UNDONE = "trio_ambient_undone"
+
+
+class Undone(NamedTuple):
+    """A note of what a retried dead letter must do again."""
+
+    steps: list[str]
+    calls: list[str]
+
+    def stored_on(self, event: Event) -> Event:
+        return attrs.evolve(event, custom_metadata={_UNDONE: self._asdict()})
+
+    @staticmethod
+    def read(event: Event) -> "Undone | None":
+        stored = (event.custom_metadata or {}).get(_UNDONE)
+        return None if stored is None else Undone(**stored)
 
 
 @attrs.define
@@ -30,6 +48,11 @@ class StepProgress:
     calls: list[FunctionCall] = attrs.field(factory=list)  # of the last reply that had any
     all_calls: list[FunctionCall] = attrs.field(factory=list)
     checkpoint: Checkpoint | None = None
+    branch: str | None = None
+    # Positions in the session: of its first and its last event, and of each call by its id.
+    first_at: int | None = None
+    last_at: int = 0
+    called_at: dict[str | None, int] = attrs.field(factory=dict)
 
     @property
     def open_calls(self) -> list[FunctionCall]:
@@ -37,7 +60,15 @@ class StepProgress:
         ids = self.checkpoint.open_calls if self.checkpoint else ()
         return [call for call in self.calls if call.id in ids]
 
-    def read(self, event: Event, path: str) -> None:
+    def start_over(self, undone: Undone) -> None:
+        self.output = self.answer = self.first_at = None
+        self.finished = self.escalated = False
+        if not self.called_at.keys().isdisjoint(undone.calls):
+            self.transfer_to = None
+
+    def read(self, event: Event, path: str, position: int) -> None:
+        self.first_at = position if self.first_at is None else self.first_at
+        self.last_at, self.branch = position, event.branch
         checkpoint = Checkpoint.read(event)
         if checkpoint or event.finish_reason or event.error_code or event.function_responses():
             self.checkpoint = checkpoint
@@ -54,6 +85,7 @@ class StepProgress:
         if calls := event.function_calls():
             self.calls = calls
             self.all_calls += calls
+            self.called_at.update((call.id, position) for call in calls)
             self.announced |= event.long_running_tool_ids
         self.announced -= {response.id for response in event.function_responses()}
         self.awaited |= starts_to_await(event)
@@ -100,6 +132,10 @@ class Progress:
         self._catch_up()
         return self._steps[path]
 
+    def steps(self) -> Mapping[str, StepProgress]:
+        self._catch_up()
+        return self._steps
+
     def is_waiting(self, path: str) -> bool:
         """Whether the step itself awaits an answer that has not come."""
         return not self.step(path).awaited <= self.index.answers.keys()
@@ -112,12 +148,23 @@ class Progress:
         positions = self.positions()
         for position in positions[self._read :]:
             event = self._events[position]
-            if event.author != "user" and not is_approval_event(event):
+            if undone := Undone.read(event):
+                # A replay for undos must get past these steps, to those that come after.
+                for path in undone.steps if undo_search() is None else ():
+                    self._steps[path].start_over(undone)
+            elif event.author != "user" and not is_approval_event(event):
                 path = (event.node_info and event.node_info.path) or f"{event.author}@1"
-                self._steps[path].read(event, path)
+                self._steps[path].read(event, path, position)
                 if event.long_running_tool_ids:
                     self._paused.add(path)
         self._read = len(positions)
+
+
+def in_line(one: str | None, other: str | None) -> bool:
+    """A branch sees those above and below it, and none beside it."""
+    if not one or not other:
+        return True
+    return all(a == b for a, b in zip(one.split("."), other.split("."), strict=False))
 
 
 def is_rejected(event: Event) -> bool:

@@ -12,16 +12,18 @@ from .._nursery import open_plain_nursery
 from ..errors import AmbientError, Defer
 from ..events import Content, Event, TriggerEvent
 from ..run.asking import on_question
+from ..run.parts import run_under_way
 from ..run.steering import steering_error
 from ..sessions import InMemorySessionService, Session, SessionService
 from ..sessions.session import session_not_found
 from ..sessions.state import State
-from .agent import Agent, Context, inside_agent
+from .agent import Agent, Context, current_context, inside_agent
 from .index import IndexCache
 from .locks import SessionTurn
 from .questions import record_question
 from .stream import EventStream
 from .turn import Emit, Turn
+from .undoing import note_what_was_undone
 
 
 class AgentInvoker(Protocol):
@@ -154,7 +156,7 @@ class Runner:
         with self._indexes.borrow(session) as index:
             if not index.has_turn(invocation_id):
                 await self.sessions.append(session, _message(content, invocation_id))
-            state = State(session)
+            state = State(session, _current_branch)
             turn = Turn(
                 invocation_id,
                 content,
@@ -167,6 +169,8 @@ class Runner:
                 can_resume,
             )
             ctx = Context(turn, self.agent)
+            if can_resume and (run := run_under_way()) is not None:
+                await note_what_was_undone(ctx, run)
             token = on_question.set(record_question)
             try:
                 with inside_agent(ctx):
@@ -179,6 +183,10 @@ class Runner:
                 on_question.reset(token)
             if state.has_unsaved:
                 await ctx.emit(Event())
+
+
+def _current_branch() -> str | None:
+    return ctx.branch if (ctx := current_context.get()) else None
 
 
 def _message(content: Content | str, invocation_id: str) -> Event:

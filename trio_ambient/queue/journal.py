@@ -22,6 +22,7 @@ UNDO: Final = "undo"
 CHILD: Final = "child"
 FOLLOW_UP: Final = "follow-up"
 ROUND: Final = "round"  # counts the times that `Defer` has started some code over
+UNDONE_PART: Final = "undone part"  # a tool call or a team member, whose session has yet to say so
 OWN_CALLS: Final = frozenset({STEP, SLEEP, SIGNAL, CALL, MAP, ASK})
 
 STARTED: Final = "started"
@@ -106,7 +107,7 @@ def call_of(child: str) -> tuple[str, int]:
 
 def after_dead_letter(entry: Entry) -> Entry:
     """What a dead letter that is retried keeps of an entry."""
-    if entry.kind in (FOLLOW_UP, ROUND) or entry.status == FORGOTTEN:
+    if entry.kind in (FOLLOW_UP, ROUND, UNDONE_PART) or entry.status == FORGOTTEN:
         return entry
     if entry.kind == CHILD:
         stands = entry.status == DONE and not entry.undone

@@ -21,7 +21,7 @@ from ..values import NotAValue, canonical
 from .handle import FilteredOut, RunHandle
 from .intake import submitted_run
 from .journal import final_error
-from .parts import current_part, run_under_way
+from .parts import current_part, run_under_way, undo_search
 
 if TYPE_CHECKING:
     from .run import Run
@@ -80,8 +80,8 @@ async def put_once(
     if is_known:
         await trio.lowlevel.checkpoint()
         return [RunHandle(queue, journal.entries[key].run_id or "") for key in keys[:count]]
-    if caller._search is not None:
-        await caller._search.stop_here()
+    if (search := undo_search()) is not None:
+        await search.stop_here()
     handles = await put_some(runs[:count], due)
     for key, handle in zip(keys, handles, strict=False):
         if not isinstance(handle, FilteredOut):

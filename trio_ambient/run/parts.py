@@ -20,6 +20,7 @@ from ..queue.interface import Attempt
 
 if TYPE_CHECKING:
     from .run import Run
+    from .undo import UndoSearch
 
 active_run: ContextVar["Run | None"] = ContextVar("active_run", default=None)
 active_part: ContextVar["Part | None"] = ContextVar("active_part", default=None)
@@ -166,6 +167,13 @@ def current_part() -> Part | None:
     if (part := active_part.get()) is not None:
         return part
     return None if (run := active_run.get()) is None else run._root
+
+
+def undo_search() -> "UndoSearch | None":
+    """If the caller is being replayed for its undos. An undo itself is not: it does real work."""
+    if (run := run_under_way()) is None or run._search is None:
+        return None
+    return None if (part := current_part()) and part.step_id else run._search
 
 
 def new_part(name: str | None = None, *, step_id: str | None = None) -> Part:

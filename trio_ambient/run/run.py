@@ -26,7 +26,7 @@ from .host import Host
 from .intake import checked_due
 from .journal import Journal
 from .outputs import RunOutput
-from .parts import Activity, Part, active_run, current_part
+from .parts import Activity, Part, active_run, current_part, undo_search
 from .retry import Retry
 from .undo import UndoSearch
 
@@ -258,7 +258,7 @@ class Run:
     def _is_repeating(self) -> bool:
         """Whether an earlier attempt got past the caller, and so has emitted what it now does."""
         if self._search is not None or not self._attempt.run.has_entries:
-            return self._search is not None
+            return undo_search() is not None
         part = current_part()
         return part is not None and part.is_alone() and bool(self._replay.line(part.path).unreached)
 

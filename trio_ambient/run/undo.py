@@ -6,8 +6,10 @@ and is kept standing there, with whatever it has open, while they are called.
 
 import logging
 import math
-from collections.abc import Awaitable, Callable
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
+from itertools import accumulate
 from typing import TYPE_CHECKING, NoReturn
 
 import attrs
@@ -16,10 +18,20 @@ import trio
 from .._containment import run_contained
 from .._nursery import leaves, open_plain_nursery
 from ..errors import describe_error
-from ..queue.journal import CHILD, DONE, FAILED, UNDO, Changes, Entry, call_of
+from ..queue.journal import (
+    CHILD,
+    DONE,
+    FAILED,
+    FORGOTTEN,
+    UNDO,
+    UNDONE_PART,
+    Changes,
+    Entry,
+    call_of,
+)
 from ..queue.states import Ending, Outcome
 from .calls import STALL_SECONDS
-from .parts import Activity, Part, new_part
+from .parts import Activity, Part, current_part, new_part
 from .steps import StepOptions, id_of, in_time, value_of, with_retries
 from .waits import Wait
 
@@ -34,29 +46,102 @@ UNDO_SECONDS = 60.0
 _SETTLE_SECONDS = 3  # once a task has come to the journal's end, the others get this long
 
 
-class UndoSearch:
-    """The replay that finds the undos. It starts nothing new."""
+Replayed = Callable[[], Awaitable[object]]
 
-    def __init__(self, wanted: dict[str, Entry]) -> None:
+
+class UndoSearch:
+    """The replay that finds the undos. It starts nothing new.
+
+    Each part is replayed in a task of its own, and stands still once it has named its last undo.
+    """
+
+    def __init__(self, wanted: dict[str, Entry], nursery: trio.Nursery) -> None:
         self.found: dict[str, StepOptions] = {}
         self.is_over = trio.Event()
         self.has_stopped_a_task = False
         self._wanted = wanted
+        self._counts = Counter(path for each in wanted.values() for path in _up_from(each.scope))
+        self._nursery = nursery
+        self._under_way: dict[str, trio.Event] = {}  # the parts that may yet name one, by path
 
-    def wants_any_in(self, path: str) -> bool:
-        return any(f"{entry.scope}>".startswith(f"{path}>") for entry in self._wanted.values())
+    def wants_any_in(self, name: str) -> bool:
+        """In that part below the current one."""
+        return self._counts[f"{_current_path()}>{name}"] > 0
+
+    def start(self, part: Part, fn: Replayed) -> trio.Event:
+        """The event is set once the part has no more undos to name."""
+        through = self._under_way[part.path] = trio.Event()
+        self._nursery.start_soon(self._replay, part, fn, name="ambient replay")
+        return through
+
+    async def replay_parts(self, parts: Mapping[str, Replayed]) -> None:
+        """Those below the current one, by name."""
+        for through in [self.start(new_part(name), fn) for name, fn in parts.items()]:
+            await through.wait()
+        await self._stand_if_through()
 
     async def came_to(self, entry: Entry, options: StepOptions) -> None:
-        is_wanted = self._wanted.pop(entry.key, None) is not None
-        if is_wanted and options.undo is not None:
-            self.found[entry.key] = options
-        if not self._wanted:
-            self.is_over.set()
-            await trio.sleep_forever()
+        if self._wanted.pop(entry.key, None) is not None:
+            self._counts.subtract(_up_from(entry.scope))
+            if options.undo is not None:
+                self.found[entry.key] = options
+        await self._stand_if_through()
 
     async def stop_here(self) -> NoReturn:
         self.has_stopped_a_task = True
+        if (part := current_part()) is not None and part.is_alone():
+            self._note_through(part.path)
         await trio.sleep_forever()
+
+    async def _stand_if_through(self) -> None:
+        if not self._counts[path := _current_path()]:
+            self._note_through(path)
+            await trio.sleep_forever()
+
+    def _note_through(self, path: str) -> None:
+        if (through := self._under_way.pop(path, None)) is not None:
+            through.set()
+        if not (self._under_way and self._wanted):
+            self.is_over.set()
+
+    async def _replay(self, part: Part, fn: Replayed) -> None:
+        async def in_own_task() -> None:
+            with part:
+                await fn()
+
+        try:
+            await run_contained(trio.CancelScope(), in_own_task)
+        except BaseException as error:
+            if any(isinstance(each, trio.Cancelled | KeyboardInterrupt) for each in leaves(error)):
+                raise
+            logger.debug("a replay for undos ended early", exc_info=error)
+        self._note_through(part.path)
+
+
+def undone_parts(run: "Run") -> list[str]:
+    """The paths of the parts that had something undone before their dead letter was retried."""
+    if not run._attempt.run.has_entries or run._search is not None:
+        return []
+    return [each.scope for each in run._journal.entries.values() if each.kind == UNDONE_PART]
+
+
+async def forget_undone_parts(run: "Run") -> None:
+    for path in undone_parts(run):
+        run._journal.put(Entry(f"undone {path}", UNDO, status=FORGOTTEN))
+    await run._journal.commit()()
+
+
+def _note_undone_part(run: "Run", path: str) -> None:
+    if path:
+        run._journal.put(Entry(f"undone {path}", UNDONE_PART, status=DONE, scope=path))
+
+
+def _current_path() -> str:
+    return part.path if (part := current_part()) else ""
+
+
+def _up_from(path: str) -> list[str]:
+    return list(accumulate(path.split(">"), lambda above, name: f"{above}>{name}"))
 
 
 async def undo_steps(run: "Run", work: Callable[["Run"], Awaitable[object]]) -> Ending:
@@ -69,11 +154,13 @@ async def undo_steps(run: "Run", work: Callable[["Run"], Awaitable[object]]) -> 
         for entry in entries
         if entry.kind != CHILD and entry.status == DONE and _earlier_failure(run, entry) is None
     }
-    search = run._search = UndoSearch(wanted)
     not_undone = []
     async with open_plain_nursery() as nursery:
+        search = run._search = UndoSearch(wanted, nursery)
         if wanted:
-            nursery.start_soon(_replay, run, work, search, name="ambient replay")
+            # Its tasks stand still without being idle, so they must have no say over the slot.
+            activity = Activity(attrs.evolve(run._attempt, slot=None), None)
+            search.start(Part(activity, None, "", None), partial(work, run))
             await _wait_for_search(run, search)
         for entry in entries:
             if entry.kind == CHILD:
@@ -91,24 +178,6 @@ def _place_of(run: "Run", entry: Entry) -> tuple[float, int]:
     call = run._journal.entries.get(call_of(entry.key)[0])
     has_ended = call is not None and (call.has_outcome or call.cancelled)
     return call.order if call and has_ended else math.inf, entry.revision
-
-
-async def _replay(
-    run: "Run", work: Callable[["Run"], Awaitable[object]], search: UndoSearch
-) -> None:
-    async def in_own_task() -> None:
-        # Its tasks stand still without being idle, so they must have no say over the slot.
-        activity = Activity(attrs.evolve(run._attempt, slot=None), None)
-        with Part(activity, None, "", None):
-            await work(run)
-
-    try:
-        await run_contained(trio.CancelScope(), in_own_task)
-    except BaseException as error:
-        if any(isinstance(each, trio.Cancelled | KeyboardInterrupt) for each in leaves(error)):
-            raise
-        logger.debug("the replay of run %s ended early", run.id, exc_info=error)
-    search.is_over.set()
 
 
 async def _wait_for_search(run: "Run", search: UndoSearch) -> None:
@@ -148,6 +217,7 @@ async def _undo_step(run: "Run", step: Entry, options: StepOptions | None) -> st
     entry = entry._replace(status=DONE, order=journal.next_order(), finished_at=now())
     if error is None:
         journal.put(step._replace(undone=True))
+        _note_undone_part(run, step.scope)
     else:
         kind, _, message = describe_error(error).partition(": ")
         entry = entry._replace(status=FAILED, error_type=kind, error=message[:8000])
@@ -159,6 +229,7 @@ async def _undo_step(run: "Run", step: Entry, options: StepOptions | None) -> st
 async def _undo_child(run: "Run", child: Entry) -> None:
     key = call_of(child.key)[0]
     children, waits = run._journal.children[key], run._waits
+    _note_undone_part(run, run._journal.entries[key].scope)
     await run._journal.commit(Changes(undo=[child.key]))()
     await waits.wait(
         Wait("undo", came_at=lambda _: None if children.open else 0.0, children_of=key)

@@ -1,6 +1,6 @@
 """``ctx.state``: a session's state, plus the changes that have not been stored yet."""
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 import attrs
@@ -14,7 +14,10 @@ _REMOVED: Any = object()
 class State(MutableMapping[str, Any]):
     """Assignments and deletions ride on the next stored event. A change in place is not seen."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, writer: Callable[[], object] = lambda: None) -> None:
+        """``writer`` tells apart those who share it, such as the branches of a team."""
+        self._writer = writer
+        self._writers: dict[str, object] = {}
         self._session = session
         self._unsaved: dict[str, Any] = {}
         self._being_saved: set[str] = set()  # keys whose latest value is on its way to storage
@@ -33,6 +36,7 @@ class State(MutableMapping[str, Any]):
             raise TypeError(f"state keys are strings, not {key!r}")
         (self._temporary if key.startswith(TEMP) else self._unsaved)[key] = value
         self._being_saved.discard(key)
+        self._writers[key] = self._writer()
 
     def __delitem__(self, key: str) -> None:
         if key not in self:
@@ -72,9 +76,11 @@ class State(MutableMapping[str, Any]):
         return attrs.evolve(event, actions=actions)
 
     def discard_unsaved(self) -> None:
-        """An earlier attempt made these changes, and stored them."""
-        self._unsaved.clear()
-        self._being_saved.clear()
+        """An earlier attempt made this writer's changes, and stored them."""
+        writer = self._writer()
+        for key in [key for key in self._unsaved if self._writers[key] == writer]:
+            del self._unsaved[key]
+            self._being_saved.discard(key)
 
     def mark_saved(self) -> None:
         """The event from ``load_onto`` was stored. Keys set again since then stay unsaved."""

@@ -7,6 +7,7 @@ import attrs
 
 from ...errors import AmbientError, missing_extra
 from ...events.ids import random_uuid
+from ...run.parts import undo_search
 from ..agent import Agent, Context
 from ..teams.steps import by_name, finish, path_of, run_step
 from .function_tool import FunctionTool
@@ -52,6 +53,8 @@ class LlmAgent(Agent):
         summarize: The model that folds whatever would be left out into a running summary.
         description: Tells a model when to transfer to this agent.
     """
+
+    _starts_from_the_top = False
 
     def __init__(
         self,
@@ -104,11 +107,14 @@ class LlmAgent(Agent):
             await run_step(ctx, self, ctx.input)
             return
         progress, path = ctx._turn.progress, path_of(ctx)
+        if (search := undo_search()) is not None:
+            await ModelLoop(self, ctx, self._tools, self._output).find_undos(search)
         if answer := progress.step(path).answer:
             # An earlier attempt stored its answer, which may never have been passed on.
             await ctx.emit(attrs.evolve(answer, id=random_uuid(), usage_metadata=None))
             return
-        await ModelLoop(self, ctx, self._tools, self._output).run()
+        if search is None:
+            await ModelLoop(self, ctx, self._tools, self._output).run()
         if (target := progress.step(path).transfer_to) and not progress.is_waiting(path):
             await self._transfer(ctx, target)
 

@@ -11,7 +11,7 @@ from ...events import Content, Event, FunctionCall, FunctionResponse, Part
 from ..agent import Context
 from ..approval_events import is_approval_event
 from ..index import Id
-from ..progress import Progress, is_rejected
+from ..progress import Progress, Undone, in_line, is_rejected
 from .model import ReplyEnding, ending_of
 
 # The error codes of stored events that change what a model is shown.
@@ -21,6 +21,7 @@ UNEXPLAINED_REFUSAL = "model.request_refused"
 
 _INTERRUPTED = {"error": "the call was interrupted, and may or may not have taken effect"}
 _NOT_APPROVED = {"error": "the call was not run: it was still waiting for approval"}
+_UNDONE = {"error": "the call was undone, because the run failed afterwards: it has no effect now"}
 _PENDING = {"status": "pending"}
 _RESULT_LEFT_OUT = {"error": "the call ran, but its result is left out: it could not be sent"}
 _MESSAGE_LEFT_OUT = Part(text="[A message is left out here: it could not be sent.]")
@@ -77,6 +78,7 @@ class History:
         self._progress = ctx._turn.progress
         self._index = self._progress.index
         self._responses: dict[Id, FunctionResponse] = {}
+        self._undone: set[Id] = set()
 
     def recent(self, count: int, since: int) -> list[Entry]:
         """The work in hand and up to ``count`` other messages, in order, with this turn last.
@@ -132,12 +134,14 @@ class History:
         events, branch = self._ctx.session.events, self._ctx.branch
         for position in positions:
             event = events[position]
-            if _in_line(event.branch, branch) and not is_approval_event(event):
+            if in_line(event.branch, branch) and not is_approval_event(event):
                 yield position, event
 
     def _contents(self, event: Event) -> list[Content]:
         if event.author != "user":
             self._responses.update((each.id, each) for each in event.function_responses())
+        if undone := Undone.read(event):
+            self._undone.update(undone.calls)
         is_own = event.author == self._ctx.agent.name
         parts = [part for part in event.content.parts if _is_said(part)] if event.content else []
         if all(part.thought for part in parts) and not (is_own and _is_paused(event)):
@@ -161,7 +165,7 @@ class History:
         missing = _PENDING if call.id in self._index.awaited else _INTERRUPTED
         if self._index.approvals.was_never_approved(call.id):
             missing = _NOT_APPROVED
-        response = found.response if found else missing
+        response = _UNDONE if call.id in self._undone else found.response if found else missing
         return Part(function_response=FunctionResponse(call.name, response, call.id))
 
     def _edits(self, calls: list[FunctionCall]) -> Iterator[Part]:
@@ -189,13 +193,6 @@ def _with_late_answers(entries: list[Entry], progress: Progress) -> Iterator[Ent
                     note = f"[The result of {name} came only now: {as_json(answer.response)}]"
                     notes.append(Content.from_text(note))
         yield entry._replace(contents=[*notes, *entry.contents]) if notes else entry
-
-
-def _in_line(one: str | None, other: str | None) -> bool:
-    """A branch sees those above and below it, and none beside it."""
-    if not one or not other:
-        return True
-    return all(a == b for a, b in zip(one.split("."), other.split("."), strict=False))
 
 
 def brings_answers(event: Event) -> bool:

@@ -9,12 +9,13 @@ import trio
 
 from ...errors import AmbientError, Defer, FailRun, advise_retry
 from ...events import Content, Event, EventActions, FunctionCall, FunctionResponse, Part
-from ...run.parts import Moment, current_part, listening, new_part, run_under_way
+from ...run.parts import Moment, listening, new_part
 from ...run.steering import steering_error
 from ...run.undo import UndoSearch
 from ..agent import Context
 from ..checkpoint import Checkpoint
 from ..teams.steps import as_output, path_of
+from ..undoing import as_it_was
 from .gate import ApprovalGate
 from .history import BAD_OUTPUT
 from .model import ReplyEnding, ending_of
@@ -62,9 +63,6 @@ class ModelLoop:
     async def run(self) -> None:
         """Go on until an answer, a transfer or a wait. Cancellation ends it where it is."""
         step, state = self._progress.step(self._path), self._state
-        if (run := run_under_way()) is not None and run._search is not None:
-            await self._find_undos(step.all_calls, run._search)
-            return
         if step.open_calls or state.escalate or state.skip_summarization or state.transfer_to:
             if await self._run_tools(step.open_calls):
                 return
@@ -81,13 +79,19 @@ class ModelLoop:
             f"max_model_calls={self._agent.max_model_calls}",
         )
 
-    async def _find_undos(self, calls: list[FunctionCall], search: UndoSearch) -> None:
+    async def find_undos(self, search: UndoSearch) -> None:
         """Replay the tools that have steps to undo, and no others."""
-        path = part.path if (part := current_part()) else ""
-        results = [ToolResult(call) for call in calls if search.wants_any_in(f"{path}>{call.id}")]
-        for result in results:
-            result.args = self._progress.approvals().edited_args.get(result.call_id)
-        await for_each_call(results, partial(run_tool, self._ctx, self._tools))
+
+        async def replay(call: FunctionCall) -> None:
+            result = ToolResult(call, args=self._progress.approvals().edited_args.get(call.id))
+            ctx = as_it_was(self._ctx, step.called_at[call.id] + 1, below="")
+            await run_tool(ctx, self._tools, result)
+
+        step = self._progress.step(self._path)
+        calls = {call.id: call for call in step.all_calls if call.id}
+        await search.replay_parts(
+            {id: partial(replay, call) for id, call in calls.items() if search.wants_any_in(id)}
+        )
 
     async def _ask(self) -> Event:
         try:

@@ -1,14 +1,16 @@
 """Runs one agent as a step of another."""
 
+from functools import partial
 from typing import Any
 
 import attrs
 import trio
 
 from ...events import Event, EventActions, NodeInfo
-from ...run.parts import new_part, run_under_way
+from ...run.parts import new_part, undo_search
 from ..agent import Agent, Context, inside_agent
 from ..progress import StepProgress
+from ..undoing import as_it_was
 
 
 def path_of(ctx: Context) -> str:
@@ -31,10 +33,9 @@ async def run_step(
     path = progress.next_path(path_of(ctx), agent.name)
     step = progress.step(path)
     step_ctx = attrs.evolve(ctx, agent=agent, branch=branch or ctx.branch, path=path, input=input)
-    if (run := run_under_way()) is not None and run._search is not None:
-        with new_part(path) as part, inside_agent(step_ctx):
-            if run._search.wants_any_in(part.path):
-                await agent.run(step_ctx)
+    if (search := undo_search()) is not None:
+        if search.wants_any_in(path):
+            await search.replay_parts({path: partial(_replay, step_ctx, step)})
         return step
     if step.finished or (progress.is_waiting(path) and not step.open_calls):
         return step
@@ -43,6 +44,11 @@ async def run_step(
     with new_part(path), inside_agent(step_ctx):
         await agent.run(step_ctx)
         return await _close(step_ctx, path)
+
+
+async def _replay(step_ctx: Context, step: StepProgress) -> None:
+    with inside_agent(ctx := as_it_was(step_ctx, step.first_at, path_of(step_ctx))):
+        await ctx.agent.run(ctx)
 
 
 async def _close(step_ctx: Context, path: str) -> StepProgress:

@@ -17,6 +17,8 @@ from .steps import by_name, finish, run_step
 
 
 class _Team(Agent):
+    _starts_from_the_top = False
+
     def __init__(self, name: str, sub_agents: Iterable[Agent], *, description: str = "") -> None:
         super().__init__(name, description=description, sub_agents=sub_agents)
         if not by_name(self.sub_agents):

@@ -1,0 +1,73 @@
+"""What undo asks of agents, which go on from their session and do not start from the top.
+
+To find the undos, tools and team members that have finished are replayed. If the dead letter is
+then retried, the session must stop counting what was undone as done.
+"""
+
+from collections.abc import Iterator
+
+import attrs
+
+from ..events import Event
+from ..run.run import Run
+from ..run.undo import forget_undone_parts, undone_parts
+from ..sessions.state import State
+from .agent import Context
+from .progress import Progress, Undone, in_line
+
+
+def as_it_was(ctx: Context, position: int | None, below: str) -> Context:
+    """With the state from before that event, but for what the steps ``below`` that path set."""
+    session, turn = ctx.session, ctx._turn
+    if position is None:
+        return ctx
+    state, changed, kept = dict(session.state), set[str](), set[str]()
+    for event in session.events[position:]:
+        is_below = event.node_info is not None and event.node_info.path.startswith(f"{below}/")
+        values, removed = event.actions.state_changes()
+        (kept if is_below else changed).update(values, removed)
+    changed -= kept
+    for key in changed:
+        state.pop(key, None)
+    for event in reversed(session.events[:position]) if changed else ():
+        values, removed = event.actions.state_changes()
+        state.update((key, values[key]) for key in changed & values.keys())
+        changed.difference_update(values, removed)
+    earlier = attrs.evolve(turn, state=State(attrs.evolve(session, state=state)))
+    earlier._progress = turn.progress
+    return attrs.evolve(ctx, turn=earlier)
+
+
+async def note_what_was_undone(ctx: Context, run: Run) -> None:
+    """If cancelled, the next attempt stores the note, which does no harm twice."""
+    if not (parts := undone_parts(run)):
+        return
+    undone = _to_do_again(ctx._turn.progress, parts)
+    if undone.steps:
+        await ctx._turn.store(ctx._stamped(undone.stored_on(Event())))
+        await forget_undone_parts(run)
+
+
+def _to_do_again(progress: Progress, parts: list[str]) -> Undone:
+    """Those with a step that was undone, and those that may have built on their output."""
+
+    def was_undone(name: str) -> bool:
+        return any(f">{name}>" in f"{part}>" for part in parts)
+
+    steps, undone = progress.steps(), Undone([], [])
+    for path, step in steps.items():
+        # A call that is still open runs again anyway.
+        ended = [call.id or "" for call in step.all_calls if call not in step.open_calls]
+        undone.calls.extend(calls := list(filter(was_undone, ended)))
+        if calls or was_undone(path):
+            undone.steps.extend([path, *_after(progress, path)])
+        if calls:
+            undone.steps.extend(each for each in steps if each.startswith(f"{path}/"))
+    return Undone(sorted(set(undone.steps)), undone.calls)
+
+
+def _after(progress: Progress, path: str) -> Iterator[str]:
+    step = progress.step(path)
+    for other_path, other in progress.steps().items() if step.finished else ():
+        if (other.first_at or 0) > step.last_at and in_line(other.branch, step.branch):
+            yield other_path
