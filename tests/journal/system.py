@@ -52,6 +52,11 @@ class System(Start):
         """All at once, as after an outage."""
         await self._world.wait(seconds)
 
+    async def jump_wall_clock(self, seconds):
+        """The store's alone, and perhaps backwards."""
+        self._world.clock.jump(seconds)
+        await self.settle()
+
     async def wait(self, seconds):
         """From each deadline to the next."""
         until = trio.current_time() + seconds

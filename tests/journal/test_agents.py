@@ -19,9 +19,10 @@ from trio_ambient import (
     Usage,
     current_run,
 )
+from trio_ambient.agents.metering import find_price
 from trio_ambient.testing import ScriptedModel
 
-from .system import Log
+from .system import Log, race
 
 
 def calls(*whats):
@@ -55,6 +56,12 @@ def booking_member(log, name):
 def responses_in(request):
     parts = [part for content in request.contents for part in content.parts]
     return [part.function_response.response for part in parts if part.function_response]
+
+
+async def said_by(agent, message):
+    events = Log()
+    await Runner(agent, app_name="desk").invoke("u", "s", message, emit=events.do)
+    return events[-1].output
 
 
 async def double(trigger):
@@ -281,15 +288,10 @@ async def test_a_step_and_its_undo_may_use_a_runner_submit_and_signal(system):
     writer = SequentialAgent("desk", [LlmAgent("writer", model=model)])
 
     async def work(what):
-        said = []
-
-        async def hear(event):
-            said.append(event.output)
-
-        await Runner(writer, app_name="desk").invoke("u", "s", what, emit=hear)
-        log.append(await (await doubler.submit(said[-1])).result())
-        await listener.signal("news", said[-1])
-        return said[-1]
+        said = await said_by(writer, what)
+        log.append(await (await doubler.submit(said)).result())
+        await listener.signal("news", said)
+        return said
 
     async def book(what: str):
         """Book something."""
@@ -352,6 +354,7 @@ async def test_a_child_shares_its_parents_session_and_adds_to_its_usage(system):
         return await current_run().map("helpers", [1, 2])
 
     agent = clerk(book, calls("a"), "one", "two", "done", usage=Usage(10, 1))
+    await find_price(agent.model.name, None, ())  # in a thread, which no mock clock waits for
     async with system:
         ambient = await system.start(agent, session=lambda trigger: "shared")
         handle = await ambient.submit(0)
@@ -361,3 +364,22 @@ async def test_a_child_shares_its_parents_session_and_adds_to_its_usage(system):
     last = agent.model.requests[-1]
     assert responses_in(last) == [{"result": ["one", "two"]}]
     assert last.contents[-1].role == "user"
+
+
+async def test_a_parent_that_polls_beside_its_child_still_lends_it_the_session(system):
+    async def work(ctx):
+        run = current_run()
+
+        async def poll():
+            while True:
+                await run.sleep("poll", 0.4)
+
+        if ctx.trigger.payload == "child":
+            ctx.state["from child"] = "hello"
+        else:
+            await race(poll, lambda: run.call("child", "child"))
+        return ctx.state["from child"]
+
+    async with system:
+        ambient = await system.start(FunctionAgent("work", work), session=lambda t: "shared")
+        assert await system.result_of(await ambient.submit("parent"), within=3) == "hello"

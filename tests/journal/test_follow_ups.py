@@ -29,7 +29,8 @@ async def test_a_new_follow_up_is_not_taken_for_the_one_that_was_in_its_place(sy
         if stop == "ask":
             await run.ask("go on?")
         elif pages:
-            await (log.fail("stop") if stop == "retry" else trio.sleep_forever())
+            await log.slow("stop", 1)
+            raise ConnectionError
         return [await handle.result() for handle in handles]
 
     async with system:

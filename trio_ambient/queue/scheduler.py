@@ -69,6 +69,7 @@ class Scheduler:
         self._trees = Trees(table, self._transitions)
         self._admitter = Admitter(table, flow, self._transitions, self._trees)
         self.set_idle = self._transitions.set_idle
+        self.wake = self._trees.wake
         self.refusal = self._admitter.refusal
 
     def accept(self, run: RunState, now: float) -> str | None:

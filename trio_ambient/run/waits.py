@@ -43,6 +43,7 @@ class Wait:
 
     is_alone: bool = False
     began: float = 0.0
+    added_at: float = attrs.Factory(trio.current_time)  # on Trio's clock
     ended: trio.Event = attrs.Factory(trio.Event)
 
 
@@ -215,10 +216,19 @@ class Waits:
         if host.draining.is_set() and host.queue.durable:
             if self._not_alone and idle_for < linger:
                 until = min(until, now + linger)  # another task may have been on its way to a step
+        elif (lend_at := self._time_to_lend_session()) < math.inf:
+            if lend_at > trio.current_time():
+                return lend_at - trio.current_time()
         elif idle_for < linger or (linger and until - now <= LINGER_SECONDS):
             return linger - idle_for if idle_for < linger else math.inf
         self._unload(until - now)
         return math.inf
+
+    def _time_to_lend_session(self) -> float:
+        """A child that needs our session gets it only once we are unloaded."""
+        if self._attempt.run.session is None or not self._of_children:
+            return math.inf
+        return next(iter(self._of_children.values())).added_at + LINGER_SECONDS
 
     def _may_end_soon(self, seconds_left: float) -> bool:
         reasons = {wait.reason for wait in self._waits}

@@ -71,10 +71,12 @@ class QueueProcedure:
             offered=[offer for its in offers for offer in its],
         )
         table = read_table()
-        if mend_if_clock_went_back(tx, self.queue, table.totals):
+        if redating := mend_if_clock_went_back(tx, self.queue, table.totals):
             table = read_table()
         had_work, timer = _kinds_of_work(table.totals), table.totals.next_timer
         change = QueueChange(tx, self.queue, table, Scheduler(table, flow), tx.now)
+        if redating:
+            redating.apply(change)
         if self.flow is not None and tx.now >= timer:
             change.scheduler.fire_timers(tx.now)
 

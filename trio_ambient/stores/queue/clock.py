@@ -13,6 +13,7 @@ import math
 from ...queue.states import OPEN
 from ...queue.table import Totals
 from ..drivers.driver import Transaction
+from .redating import Redating
 from .rows import QueueName, text_of
 from .tenants import ALL_QUEUES
 
@@ -50,27 +51,27 @@ UPDATE ambient_tenants SET throttled_until = ? WHERE queue = ? AND throttled_unt
 """
 
 
-def mend_if_clock_went_back(tx: Transaction, queue: QueueName, totals: Totals) -> bool:
-    """If it gives true, the queue's rows have changed and must be read again."""
+def mend_if_clock_went_back(tx: Transaction, queue: QueueName, totals: Totals) -> Redating | None:
+    """If it did, the queue's rows must be read again, and what it gives applied to them."""
     now, stored = tx.now, queue.stored
     if now >= totals.latest_time - _TOLERANCE_SECONDS:
         if now > totals.latest_time + _TOLERANCE_SECONDS:  # or every transaction would write
             totals.latest_time = now
-        return False
+        return None
     logger.warning(
         "the clock has gone back by %.0f s: the waits of queue %r now count from the new time",
         *(totals.latest_time - now, queue.text),
     )
+    redating = Redating(tx, queue)
     tx.run_each(_WINDOWS, [(now, now, owner, now) for owner in (stored, ALL_QUEUES)])
     tx.run_each(_OPEN_RUNS, [(now + _DAY, *[now] * 5, stored, state, now) for state in OPEN])
     tx.run(_LEASES, now + _TOLERANCE_SECONDS, stored, now + _TOLERANCE_SECONDS)
     tx.run(_FINISHED_RUNS, now, stored, now)
     tx.run(_THROTTLED_TENANTS, now, stored, now)
     totals.latest_time, totals.next_timer, totals.throttled_until = now, now, -math.inf
-    totals.last_signal = min(totals.last_signal, now)
     tx.run("UPDATE ambient_queues SET totals = ? WHERE name = ?", text_of(totals), stored)
     tx.broadcasts.add(queue.topic)
-    return True
+    return redating
 
 
 class LeapWatch:
