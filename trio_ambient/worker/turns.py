@@ -181,21 +181,22 @@ class Invocations:
         session = (self._config.session_user(state.tenant, user), session_id_of(state))
         if state.session is not None:
             return await self._invoke(run, session)
-        may_return = state.attempts_that_count < self._attempts
+        may_return, has_completed = state.attempts_that_count < self._attempts, False
         self._idle_sessions.pop(session, None)
         self._spared_sessions.pop(session, None)
         self._busy_sessions += 1
         try:
             await self._discard_oldest()
             result = await self._invoke(run, session)
-            may_return = False
+            may_return, has_completed = False, True
             return result
         except (Defer, trio.Cancelled, BaseExceptionGroup):
             may_return = may_return or run._attempt.stopped in (None, UNLOADED)
             raise
         finally:
             self._busy_sessions -= 1
-            if may_return:
+            may_be_undone = state.has_undo and (state.parent is not None or not has_completed)
+            if may_return or (may_be_undone and state.ending is None):
                 self._spare(session, state)
             else:
                 self._idle_sessions[session] = None
