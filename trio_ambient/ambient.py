@@ -407,18 +407,25 @@ class AmbientAgent:
         return await put_all(self._put_once, payloads, ids, checked_due(delay, at), make_run)
 
     async def signal(
-        self, name: str, payload: Any = None, *, id: str | None = None, tenant: object = None
+        self,
+        name: str,
+        payload: Any = None,
+        *,
+        id: str | None = None,
+        tenant: object = None,
+        owner: object = None,
     ) -> None:
         """Send a signal to the runs that ``wait_for`` this name, now or later.
 
         A repeated ``id`` is one signal. With ``tenants``, it needs the ``tenant`` that it is for.
+        ``owner`` is the user, session or key by which ``Store.erase`` finds it.
         If cancelled, it was not sent; with a store it may have been.
         """
         needs_tenant = self._settings.classifier.tenant is not None
         if tenant is not None and not needs_tenant:
             raise ValueError(f"{self.name!r} has no `tenants`, so a signal takes no `tenant`")
         await send_signal(
-            self._own_queue(), checked_signal(name, payload, id, tenant, needs_tenant)
+            self._own_queue(), checked_signal(name, payload, id, tenant, needs_tenant, owner)
         )
 
     def handle(self, run_id: str) -> RunHandle:

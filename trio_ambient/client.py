@@ -97,6 +97,7 @@ class Client:
         *,
         id: str | None = None,
         tenant: object = None,
+        owner: object = None,
         connection: Any = None,
     ) -> None:
         """Send a signal to a queue's runs, as ``StoreQueue.signal`` does.
@@ -105,7 +106,7 @@ class Client:
         counts as sent at this call.
         """
         to = _queue_name(queue)
-        checked = partial(checked_signal, name, payload, id, tenant)
+        checked = partial(checked_signal, name, payload, id, tenant, owner=owner)
         signal = checked(False)
 
         def add(tx: Statements) -> bool:

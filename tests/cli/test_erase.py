@@ -17,7 +17,10 @@ async def test_erase_says_what_it_deleted_and_what_it_could_not_check(location):
             await result_of(handle)
         assert await cli(location, "erase", "--tenant", "ann") == (0, "runs: 2\nsessions: 2\n")
         code, printed = await cli(location, "erase", "--tenant=bob", "--user=system", "--json")
-        assert (code, json.loads(printed)) == (0, {"runs": 1, "sessions": 1, "unchecked": 0})
+        assert (code, json.loads(printed)) == (
+            0,
+            {"runs": 1, "sessions": 1, "unchecked": 0, "signals_left": 0},
+        )
         code, printed = await cli(location, "erase", "--queue", "echo")
         assert code == 1 and "say what to erase" in printed
         assert [run.tenant for run in (await ambient.inspector.find_runs()).runs] == ["cy"]

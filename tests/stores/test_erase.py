@@ -3,6 +3,7 @@
 import sqlite3
 import subprocess
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -422,7 +423,8 @@ async def test_what_a_client_sent_is_erased_or_else_never_runs(location, has_wor
                 assert sorted(handled) == [ANN, BOB]
                 assert await erase(store, tenant=ANN) == Erased(1)
             assert holders_of(location, ANN) == []
-            assert [who(run.trigger) for run in await store.runs()] == [BOB] * 2
+            assert len(await store.runs()) == 2
+            assert holders_of(location, BOB)
 
 
 async def test_a_signal_that_another_run_waits_for_stays(location):
@@ -449,6 +451,62 @@ async def test_a_signal_that_another_run_waits_for_stays(location):
         async with worker() as ambient:
             await ambient.signal("cy", "for cy")
             assert await result_of(third) == ["it is open again", "for cy"]
+
+
+async def test_a_signal_stays_for_a_run_that_has_yet_to_come_to_its_wait(location):
+    async def wait(trigger):
+        if trigger.payload == BOB:
+            await current_run().wait_for("go")
+        return (await current_run().wait_for("sale")).payload
+
+    async with open_store(location) as store:
+        ambient = AmbientAgent.from_handler(wait, store=store, key=lambda t: t.payload)
+        async with serving(ambient):
+            ann, bob = await ambient.submit_many([ANN, BOB])
+            await ambient.signal("sale", "half-price")
+            await result_of(ann)
+            assert await erase(store, key=ANN) == Erased(1, signals_left=1)
+            await ambient.signal("go")
+            assert await result_of(bob) == "half-price"
+            assert await erase(store, key=ANN) == Erased()
+            assert holders_of(location, "half-price")  # in Bob's journal
+            await erase(store, key=BOB)
+        assert holders_of(location, "half-price") == []
+
+
+@pytest.mark.parametrize("label", ["user_id", "session_id", "key"])
+async def test_signals_that_nobody_waited_for_and_triggers_that_were_refused(location, label):
+    options = {
+        "accept": lambda t: t.payload["do"] != "refuse",
+        "signal": lambda t: "news" if t.payload["do"] == "tell" else None,
+    }
+    async with open_store(location) as store:
+        async with serving(desk_on(store, **options, **LABELS[label])) as ambient:
+            for name in (ANN, BOB):
+                await ambient.signal("news", f"{name} direct", owner=name)
+                await ambient.submit({"who": name, "do": "tell", "text": f"{name} trigger"})
+                with Client(location) as client:
+                    send = partial(client.signal, "desk", "news", f"{name} client", owner=name)
+                    await trio.to_thread.run_sync(send)
+                for what in ("refuse", "tell"):
+                    payload = {"who": name, "do": what, "text": f"{name} queue"}
+                    await status_is(await store.queue("desk").submit(payload), "skipped")
+            await ambient.submit({"do": "tell"})  # which the labelling function does not fit
+            assert await erase(store, **{label: ANN}) == Erased(1)
+        assert holders_of(location, ANN) == []
+        assert all(holders_of(location, f"{BOB} {way}") for way in ("direct", "trigger", "client"))
+
+
+async def test_tenants_whose_long_names_start_alike_are_told_apart(location):
+    ann, bob = ("x" * 300 + name for name in (ANN, BOB))
+    async with open_store(location) as store:
+        async with serving(desk_on(store, **LABELS["tenant"])) as ambient:
+            for name in (ann, bob):
+                await result_of(await ambient.submit({"who": name, "do": "nothing"}))
+            await erase(store, tenant=ann)
+            answer = await result_of(await ambient.submit({"who": bob, "do": "listen"}))
+        assert list(answer["heard"][1]) == [f"user:{bob}"]
+        assert holders_of(location, ANN) == []
 
 
 async def test_on_dead_has_no_erased_letter_left_to_report(location):

@@ -22,8 +22,10 @@ async def erase(store: Store, as_json: bool, **match: Any) -> list[str]:
     if as_json:
         return [json_line(attrs.asdict(erased))]
     left = f"runs that no worker has seen: {erased.unchecked}. The next deletes those that match"
+    kept = f"signals that open runs may still need: {erased.signals_left}. Erase again later"
     return [
         f"runs: {erased.runs}",
         f"sessions: {erased.sessions}",
         *[left] * bool(erased.unchecked),
+        *[kept] * bool(erased.signals_left),
     ]

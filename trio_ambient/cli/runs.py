@@ -271,6 +271,7 @@ async def submit(
 @click.argument("payload", default="null", callback=lambda _, __, text: json_value(text))
 @click.option("--id", help="A repeated id is one signal.")
 @click.option("--tenant", help="Whose runs it is for. A queue with tenants needs it.")
+@click.option("--owner", help="The user, session or key by which `erase` finds it.")
 async def signal(
     store: Store, as_json: bool, queue: str, name: str, payload: Any, **options: Any
 ) -> list[str]:

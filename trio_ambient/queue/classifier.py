@@ -5,6 +5,7 @@ import json
 import logging
 import math
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any
@@ -124,7 +125,8 @@ class Classifier:
         if name is not None:
             its_id, as_sent = f"{trigger.source} {trigger.id}", run.triggers[0].payload
             signal = checked_signal(name, as_sent, its_id, tenant, needs_tenant=False)
-            run.signal = signal._replace(principal=trigger.principal)
+            labels = [_name_if_any(fn, trigger) for fn in (self.user_id, self.session, self.key)]
+            run.signal = signal._replace(principal=trigger.principal, labels=labels)
             return False
         session = None if self.session is None else _name(self.session(trigger))
         key = session if self.key is None else _name(self.key(trigger))
@@ -167,6 +169,13 @@ def _code_of(fn: OfTrigger | None) -> object:
 
 def _name(key: Hashable) -> str | None:
     return None if key is None else str(plain_result(key, "key, session, tenant or user_id"))
+
+
+def _name_if_any(fn: OfTrigger | None, signal: TriggerEvent) -> str | None:
+    """The function is written for triggers that start runs, so it may not fit a signal."""
+    with suppress(Exception):
+        return None if fn is None else _name(fn(signal))
+    return None
 
 
 def _comparable(version: object) -> str | None:

@@ -1,5 +1,6 @@
 """Signals as a queue keeps them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..errors import IntakeClosed
@@ -18,6 +19,8 @@ class SignalState(NamedTuple):
     tenant: str | None = None
     principal: str | None = None
     sent_at: float = 0.0  # no two of a queue have the same, so this also tells them apart
+    labels: Sequence[str | None] = (None, None, None)  # its user, session and key, for an erasure
+    is_erased: bool = False  # an erased run waited for it, so it stays only while others may
 
     @property
     def bytes(self) -> int:
@@ -38,7 +41,12 @@ class SignalLimits(NamedTuple):
 
 
 def checked_signal(
-    name: object, payload: object, id: object, tenant: object, needs_tenant: bool
+    name: object,
+    payload: object,
+    id: object,
+    tenant: object,
+    needs_tenant: bool,
+    owner: object = None,
 ) -> SignalState:
     if not isinstance(name, str):
         raise TypeError(f"the name of a signal must be text, not {type(name).__name__}")
@@ -47,7 +55,7 @@ def checked_signal(
     if needs_tenant and tenant is None:
         raise ValueError("this queue has `tenants`, so a signal needs a `tenant`")
     text = checked_size(to_json(payload), "a signal's payload")
-    return SignalState(name, text, _as_text(id), _as_text(tenant))
+    return SignalState(name, text, _as_text(id), _as_text(tenant), labels=[_as_text(owner)] * 3)
 
 
 def _as_text(label: object) -> str | None:

@@ -1,5 +1,6 @@
 """Deleting what has expired, a little at a time. Each step says whether more may be left."""
 
+import json
 import math
 from functools import partial
 
@@ -15,7 +16,7 @@ from .queue.records import locate
 from .queue.rows import QueueName
 from .queue.settings import RECORDED_EVERY_SECONDS, QueueSettings, record
 from .session_rows import EXPIRES_BY_AGE
-from .text import name, readable
+from .text import readable, state_owner
 
 _STEP = 500
 
@@ -85,7 +86,7 @@ def prune_sessions(tx: Transaction, retention: float) -> bool:
     """Only per-trigger ones, and not while their run is kept."""
     if expired := tx.all(_EXPIRED_SESSIONS, tx.now - retention):
         tx.run("DELETE FROM ambient_sessions WHERE ref $in_list", [ref for ref, _ in expired])
-        owners = [(name(address),) for _, address in expired]
+        owners = [(state_owner(json.loads(address)),) for _, address in expired]
         tx.run_each("DELETE FROM ambient_state WHERE owner = ?", owners)
     return len(expired) == _STEP
 

@@ -16,7 +16,7 @@ from ..queue.records import PER_TRIGGER_PREFIX
 from ..sessions.session import Owner, Session, owner_of, session_exists, session_not_found
 from .drivers.driver import Row, Transaction, overwrite
 from .schema.tenants_sessions import claim_for_tenants
-from .text import name, to_json
+from .text import name, state_owner, to_json
 
 # The values of the column `per_trigger`. A session with 0 stays until it is deleted.
 EXPIRES_BY_AGE = 1
@@ -292,10 +292,6 @@ def _session(address: Owner, states: dict[Owner, list[str]]) -> Session:
 
 def _addresses(rows: list[Row]) -> list[Owner]:
     return [tuple(json.loads(address)) for _, address in sorted(rows)]
-
-
-def state_owner(owner: Owner) -> str:
-    return name(json.dumps(owner))
 
 
 def state_entry(key: str, value: object) -> str:

@@ -9,6 +9,7 @@ from typing import TypeVar
 import trio
 
 from ..errors import AmbientError
+from ..sessions.users import tenant_and_user
 from ..values import as_data
 
 Raw = TypeVar("Raw")
@@ -33,6 +34,21 @@ def name(text: str) -> str:
 def readable(name: str) -> str:
     """The text of a name. One that was too long to be kept whole is given as it is stored."""
     return name if len(name) > MAX_NAME else str(json.loads(f'"{name}"'))
+
+
+def state_owner(owner: Sequence[str]) -> str:
+    """If a tenant's is too long to be kept whole, it ends with digests that say whose it is."""
+    stored = name(json.dumps(owner))
+    if len(stored) <= MAX_NAME or len(owner) == 1:
+        return stored
+    tenant, user = tenant_and_user(owner[1])
+    if tenant is None:
+        return stored
+    return " ".join([stored, *map(owner_digest, (name(owner[0]), tenant, user))])
+
+
+def owner_digest(text: str) -> str:
+    return hashlib.blake2s(name(text).encode(), digest_size=16).hexdigest()
 
 
 def number(*parts: str) -> int:

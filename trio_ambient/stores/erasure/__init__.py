@@ -30,11 +30,14 @@ class Erased:
         sessions: How many sessions.
         unchecked: How many runs have no tenant, user, session or key yet, since no worker has seen
             them. The next worker deletes those that match, and does not run them.
+        signals_left: How many signals that erased runs waited for are kept, since an open run may
+            still be given them. A later erasure deletes them once none can.
     """
 
     runs: int = 0
     sessions: int = 0
     unchecked: int = 0
+    signals_left: int = 0
 
 
 async def erase(database: Database, match: Match) -> Erased:
@@ -51,16 +54,17 @@ async def erase(database: Database, match: Match) -> Erased:
         # A user's own sessions go last, since they may be the only way to its runs.
         leads = [run for run in found if run.id not in turns or match.key is not None]
         erased.sessions += await sessions.delete_used_by(database, leads)
-        erased.runs += await signals.delete_awaited_by(database, found)
+        await signals.mark_awaited_by(database, found)
         erased.runs += await runs.delete(database, found)
         await runs.wait_for_labels(database, match.queue)
     erased.sessions += await sessions.delete_matching(database, match)
-    if match.is_whole_tenant:
-        for queue in await database.read(partial(runs.queues_named, queue=match.queue)):
-            erased.runs += await signals.delete_of_tenant(database, queue, match.tenant)
+    for queue in await database.read(partial(runs.queues_named, queue=match.queue)):
+        carriers, left = await signals.delete_matching(database, queue, match)
+        erased.runs, erased.signals_left = erased.runs + carriers, erased.signals_left + left
+        if match.is_whole_tenant:
             await windows.delete_of_tenant(database, queue.stored, match.tenant)
-        if match.queue is None:
-            await windows.delete_of_tenant(database, ALL_QUEUES, match.tenant)
+    if match.is_whole_tenant and match.queue is None:
+        await windows.delete_of_tenant(database, ALL_QUEUES, match.tenant)
     await _rewrite_file(database)
     return erased
 

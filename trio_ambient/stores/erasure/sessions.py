@@ -10,14 +10,14 @@ from ...queue.records import PER_TRIGGER_PREFIX
 from ...queue.states import Ending, Outcome
 from ...run.parts import run_under_way
 from ...sessions.session import USER, Owner, Session
-from ...sessions.users import session_user, tenant_and_user
+from ...sessions.users import session_user
 from ..database import Database
 from ..drivers.driver import Row, Transaction
 from ..queue.changes import QueueChange
 from ..queue.erasures import Match
 from ..queue.rows import QueueName
-from ..session_rows import Append, Target, append_all, create_all, state_entry, state_owner
-from ..text import MAX_NAME, name, readable
+from ..session_rows import Append, Target, append_all, create_all, state_entry
+from ..text import MAX_NAME, name, owner_digest, readable, state_owner
 from .paging import in_queue, pages, scan
 from .runs import FoundRun
 
@@ -98,12 +98,17 @@ async def _find(database: Database, match: Match) -> list[int]:
 
 def _has_owner(match: Match, app: str | None, row: Row) -> bool:
     [owner] = row
+    if digests := owner[MAX_NAME:].split(" ")[1:]:
+        wanted = zip((app, match.tenant, match.user_id), digests, strict=True)
+        return all(each is None or owner_digest(each) == digest for each, digest in wanted)
     app_name, *rest = _address_in(owner)
     if not rest or app not in (None, name(app_name)):
         return False
     if len(owner) <= MAX_NAME:
         return match.has_user(rest[0])
-    return _is_cut_short_from(match, owner, app_name, rest[0])
+    # It is cut short and has no tenant, so only a user's id can match it.
+    user = session_user(None, match.user_id or "")
+    return match.tenant is None and owner == state_owner((app_name, user))
 
 
 def _app_of(queue: str | None, tx: Transaction) -> str | None:
@@ -120,15 +125,6 @@ def _address_in(owner: str) -> list[str]:
         with suppress(ValueError):
             return list(json.loads(readable(owner[:end]) + '"]'))
     return [""]
-
-
-def _is_cut_short_from(match: Match, owner: str, app_name: str, start_of_user: str) -> bool:
-    tenant = tenant_and_user(start_of_user)[0] if match.tenant is None else match.tenant
-    if match.user_id is not None:
-        return owner == state_owner((app_name, session_user(tenant, match.user_id)))
-    if ";" in start_of_user or len(start_of_user) < MAX_NAME // 2:
-        return match.has_user(start_of_user)
-    return session_user(tenant, "").startswith(start_of_user)  # even the tenant is cut short
 
 
 async def _delete(database: Database, refs: Sequence[int]) -> int:

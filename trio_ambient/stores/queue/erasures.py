@@ -10,15 +10,17 @@ from collections.abc import Sequence
 
 import attrs
 
+from ...events import TriggerEvent
 from ...queue.records import session_id_of
-from ...queue.states import INCOMING, ON_REQUEST, RunState
+from ...queue.signals import SignalState
+from ...queue.states import INCOMING, ON_REQUEST, SKIPPED, RunState
 from ...sessions.users import tenant_and_user
 from ..drivers.driver import Transaction
 from ..text import name
 from . import operations
 from .changes import QueueChange
 from .deleting import delete_runs
-from .rows import QueueName
+from .rows import QueueName, body_of, trigger_of
 
 Labels = Sequence[str | None]
 
@@ -53,6 +55,9 @@ class Match:
     def has_run(self, run: RunState) -> bool:
         return _agree(self.labels, _labels_of(run))
 
+    def has_signal(self, signal: SignalState) -> bool:
+        return _agree(self.labels, (signal.tenant, *signal.labels))
+
     def has_user(self, session_user: str) -> bool:
         return _agree((self.tenant, self.user_id), tenant_and_user(session_user))
 
@@ -82,11 +87,24 @@ def classify_unless_erased(
         if up_to <= max(numbers, default=0):
             tx.run("DELETE FROM ambient_erasures WHERE queue = ? AND up_to = ?", queue, up_to)
     operations.classify(change, numbers, labelled)
+    # Those that were filtered out or became signals: no erasure could find them.
+    unlabelled = [n for n, like in zip(numbers, labelled, strict=True) if not like or like.signal]
+    runs = (incoming[number] for number in unlabelled if number in incoming)
+    _drop_payloads(tx, [run.number for run in runs if run.state == SKIPPED and not run.parent])
+
+
+def _drop_payloads(tx: Transaction, numbers: list[int]) -> None:
+    select = "SELECT run, body FROM ambient_run_triggers WHERE run $in_list"
+    for number, body in tx.all(select, numbers) if numbers else ():
+        old = trigger_of(body)
+        bare = TriggerEvent(old.source, None, id=old.id, received_at=old.received_at)
+        tx.run("UPDATE ambient_run_triggers SET body = ? WHERE run = ?", body_of(bare), number)
 
 
 def _labels_of(run: RunState) -> Labels:
-    tenant = run.tenant if run.signal is None else run.signal.tenant
-    return tenant, run.user, session_id_of(run), run.key
+    if run.signal is not None:
+        return run.signal.tenant, *run.signal.labels
+    return run.tenant, run.user, session_id_of(run), run.key
 
 
 def _agree(wanted: Labels, found: Labels) -> bool:

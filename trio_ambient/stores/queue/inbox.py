@@ -78,7 +78,7 @@ def add_run(
 
 
 def add_signal(tx: Statements, queue: QueueName, signal: SignalState) -> None:
-    details = json.dumps({"name": signal.name, "id": signal.id, "tenant": signal.tenant})
+    details = json.dumps({key: getattr(signal, key) for key in ("name", "id", "tenant", "labels")})
     row = (None, queue.stored, None, signal.payload, signal.bytes, details, None, None)
     tx.all(_insert(tx.is_postgres, False), *row, *_last_parameters(tx, queue))
 

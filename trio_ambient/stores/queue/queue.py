@@ -115,11 +115,17 @@ class StoreQueue(Queue):
         return await put_all(put_some, payloads, ids, checked_due(delay, at), make_run)
 
     async def signal(
-        self, name: str, payload: Any = None, *, id: str | None = None, tenant: object = None
+        self,
+        name: str,
+        payload: Any = None,
+        *,
+        id: str | None = None,
+        tenant: object = None,
+        owner: object = None,
     ) -> None:
         """Send a signal, as ``AmbientAgent.signal`` does, whether or not any worker is up."""
         needs_tenant = tenant is None and await self._read(has_tenants, text.name(self.name))
-        await send_signal(self, checked_signal(name, payload, id, tenant, needs_tenant))
+        await send_signal(self, checked_signal(name, payload, id, tenant, needs_tenant, owner))
 
     @property
     def schedules(self) -> Schedules:

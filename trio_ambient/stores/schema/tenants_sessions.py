@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from ...events import wire
 from ...sessions.users import session_user, tenant_and_user
 from ..drivers.driver import Row, Transaction
-from ..text import name
+from ..text import name, state_owner
 
 # As a session's `trigger_seq`. No run has this number, and the first to use the session resets it.
 _UNCLAIMED = 0
@@ -66,7 +66,7 @@ def _move(tx: Transaction, session: Row, tenants: dict[str, str | None], rest: s
     for _, invocation, body in sorted(tx.all(select, ref)):
         shares.setdefault(tenants.get(invocation, rest), []).append((invocation, body))
     tx.run("DELETE FROM ambient_sessions WHERE ref = ?", ref)
-    tx.run("DELETE FROM ambient_state WHERE owner = ?", name(address))
+    tx.run("DELETE FROM ambient_state WHERE owner = ?", state_owner(json.loads(address)))
     for tenant, events in shares.items():
         new = [app_name, session_user(tenant, user), session_id]
         row = (*map(name, new), json.dumps(new), len(events), *expiry)
@@ -82,7 +82,7 @@ def _replay_state(tx: Transaction, address: list[str], bodies: list[str]) -> Non
         wire.loads(body).actions.apply_to(state)
     rows = [
         (
-            name(json.dumps(address[:2] if key.startswith("user:") else address)),
+            state_owner(address[:2] if key.startswith("user:") else address),
             name(key),
             json.dumps([key, value]),
         )
