@@ -49,6 +49,7 @@ class Line:
         self.users: dict[str, object] = {}  # the task that each name belongs to
         self.unreached: dict[str, Entry] = {}  # recorded entries that this attempt has not come to
         self.replayed = trio.Event()
+        self.waiters: OrderedDict[trio.CancelScope, None] = OrderedDict()
         self.nurseries_to_close = 0  # between the task that had the last outcome, and its race
         self._turns: OrderedDict[str, trio.Event] = OrderedDict()
         self._recorded: dict[str, Entry] = {}  # what must pass before anything new begins
@@ -332,9 +333,23 @@ class Call:
             await trio.sleep(1)
             self.update(cancelled=False)
         else:
-            await self._wait_in_replay(None)
+            await self._watch_for_stall(None)
 
-    async def _wait_in_replay(self, until: trio.Event | None) -> None:
+    async def _wait_in_replay(self, until: trio.Event) -> None:
+        """Only the first task that waits watches for a stall, since thousands may wait."""
+        waiters = self._line.waiters
+        waiters[until_first := trio.CancelScope()] = None
+        try:
+            if len(waiters) > 1:
+                with until_first:
+                    return await until.wait()
+            await self._watch_for_stall(until)
+        finally:
+            del waiters[until_first]
+            if waiters:
+                next(iter(waiters)).cancel()
+
+    async def _watch_for_stall(self, until: trio.Event | None) -> None:
         quiet, seen, event = 0, self._replay.progress, trio.Event() if until is None else until
         while True:
             with trio.move_on_after(1):
