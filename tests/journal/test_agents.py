@@ -16,6 +16,7 @@ from trio_ambient import (
     Retry,
     Runner,
     SequentialAgent,
+    ToolContext,
     Usage,
     current_run,
 )
@@ -126,6 +127,66 @@ async def test_every_call_works_across_unloads_and_restarts(system, kind):
         await system.result_of(system.store.handle(handle.id) if system.store else handle)
         assert got == {"a": "went yes aa aa", "b": "went yes bb bb"}
         assert sorted(log) == ["a", "b"]
+
+
+@pytest.mark.parametrize("kind", ["tools", "loop", "nested"])
+async def test_a_cancel_while_no_worker_is_up_undoes_every_part(stored, kind):
+    log = Log()
+    async with stored:
+        agent, _ = users_of_everything(kind, log, await stored.start(double))
+        ambient = await stored.start(agent)
+        handle = await ambient.submit(None)
+        await ambient.signal("go", "went")
+        await stored.wait(12)
+        await (await ambient.approvals())[0].approve(answer="yes")
+        await stored.wait(3)
+        await stored.stop(ambient)
+        await handle.cancel()
+        await stored.start(agent)
+        record = await stored.end_of(handle, within=2)
+    assert (record.status, record.not_undone) == ("cancelled", ())
+    assert sorted(log[:2]) == ["a", "b"] and sorted(log[2:]) == ["undo a", "undo b"]
+
+
+async def test_undos_are_found_in_tools_that_changed_state_below_a_function(system):
+    log = Log()
+
+    async def book(what: str, ctx: ToolContext):
+        """Book something."""
+        ctx.state["count"] = count = ctx.state.get("count", 0) + 1
+        await current_run().step("book", log.do, f"{what}{count}", undo=log.undo)
+
+    async def boss(ctx):
+        await inner.run(ctx)
+        await current_run().step("file", log.do, f"file {ctx.state['count']}", undo=log.undo)
+        await give_up(ctx)
+
+    inner = clerk(book, calls("a"), calls("b"), "done")
+    async with system:
+        ambient = await system.start(FunctionAgent("boss", boss))
+        assert (await system.end_of(await ambient.submit(None))).not_undone == ()
+    assert log == ["a1", "b2", "file 2", "undo file 2", "undo b2", "undo a1"]
+
+
+async def test_a_member_whose_code_has_changed_does_not_hide_the_undos_after_it(stored):
+    log = Log()
+
+    async def changed(ctx):
+        await current_run().step("new", log.do, "new")
+
+    def team(first):
+        last = FunctionAgent("last", lambda ctx: current_run().wait_for("go"))
+        return SequentialAgent("team", [first, booking_member(log, "b"), last])
+
+    async with stored:
+        ambient = await stored.start(team(booking_member(log, "a")))
+        handle = await ambient.submit(None)
+        await stored.wait(2)
+        await stored.stop(ambient)
+        await stored.start(team(FunctionAgent("a", changed)))
+        await handle.cancel()
+        assert len((await stored.end_of(handle, within=1)).not_undone) == 1
+    assert log[4:] == ["undo b1"]
 
 
 async def test_a_cancel_undoes_the_steps_of_tools_that_have_long_since_returned(system):

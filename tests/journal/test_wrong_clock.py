@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from trio_ambient import current_run
+from trio_ambient import AmbientError, current_run
 
 YEAR = 365 * 86_400
 
@@ -15,11 +15,17 @@ async def put_right(stored):
 
 
 @pytest.mark.parametrize("is_loaded", [False, True], ids=["unloaded", "loaded"])
-@pytest.mark.parametrize("kind", ["sleep", "wait_for"])
+@pytest.mark.parametrize("kind", ["sleep", "wait_for", "ask"])
 async def test_a_wait_counts_from_when_the_clock_is_right(stored, kind, is_loaded):
     async def work(trigger):
         run = current_run()
-        await (run.sleep("nap", 100) if kind == "sleep" else run.wait_for("go", timeout=100))
+        if kind == "sleep":
+            await run.sleep("nap", 100)
+        elif kind == "wait_for":
+            await run.wait_for("go", timeout=100)
+        else:
+            with pytest.raises(AmbientError, match="expired"):
+                await run.ask("sure?", timeout=100)
 
     async with stored:
         await stored.jump_wall_clock(YEAR)

@@ -1,4 +1,4 @@
-"""Dating signals and journals anew, once a clock that ran ahead is right again: see ``clock.py``.
+"""Dating signals and waits anew, once a clock that ran ahead is right again: see ``clock.py``.
 
 A signal is known by its time, and a run hears those since a time of its own. So all these times
 move together, and keep their order.
@@ -9,7 +9,7 @@ import math
 from bisect import bisect_left
 from typing import TYPE_CHECKING
 
-from ...queue.journal import SIGNAL, SLEEP, STARTED, Entry
+from ...queue.journal import ASK, SIGNAL, SLEEP, STARTED, Entry
 from ...queue.signals import SignalState
 from ...queue.states import OPEN, RUNNING, Ending, Outcome, RunState
 from ..drivers.driver import Transaction
@@ -27,9 +27,10 @@ _RUNS = """
 SELECT number, accepted_at FROM ambient_runs WHERE queue = ? AND state = ?
     AND (accepted_at > ? OR details IS NOT NULL)
 """
+_KIND = """'%"kind":"{}"%'"""
 _WAITS = f"""
 SELECT run, body FROM ambient_journal WHERE run $in_list
-    AND (body LIKE '%"kind":"{SLEEP}"%' OR body LIKE '%"kind":"{SIGNAL}"%')
+    AND ({" OR ".join(f"body LIKE {_KIND.format(kind)}" for kind in (SLEEP, SIGNAL, ASK))})
 """
 
 
@@ -70,13 +71,22 @@ class Redating:
         moved = [new for old in waits if (new := self._moved(old)) != old]
         for entry in moved:
             change.table.put_entry(run, entry)
-        if moved and run.state == RUNNING:  # its attempt has the old times: as after a shutdown
+        asked = change.table.approvals_of(run) if run.asked else []
+        for approval in (early := [each for each in asked if each.asked_at > self._now]):
+            approval.asked_at = self._now
+            approval.decided_at = approval.decided_at and self._now
+        if not (moved or early):
+            return
+        if run.state == RUNNING:  # its attempt has the old times: as after a shutdown
             change.scheduler.finish_attempt(run, Ending(Outcome.CANCELLED), self._now)
-        elif moved:
+        else:
             change.scheduler.wake(run, self._now)
 
     def _moved(self, entry: Entry) -> Entry:
-        if entry.value and (had := json.loads(entry.value))["sent_at"] > self._now:
+        if entry.kind == ASK and entry.until is not None and entry.started_at > self._now:
+            entry = entry._replace(until=self._now)  # it then looks at its approval again
+        is_signal = entry.kind == SIGNAL
+        if is_signal and entry.value and (had := json.loads(entry.value))["sent_at"] > self._now:
             had["sent_at"] = self._of_signal(had["sent_at"])
             entry = entry._replace(value=json.dumps(had))
         if entry.started_at > self._now:
