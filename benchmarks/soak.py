@@ -13,6 +13,7 @@ import time
 
 import attrs
 import trio
+from attrs.filters import include
 
 from trio_ambient import AmbientAgent, FunctionAgent, Retry, open_store
 
@@ -141,7 +142,7 @@ def soak(location, replicas, has_trees):
         totals = trio.run(work, location, log, KILLS, None, _processes.RawValue("i"))
         if has_trees:
             return trio.run(soak_trees.check, location, file.name)
-        return check(file.name) | attrs.asdict(totals)
+        return check(file.name) | attrs.asdict(totals, filter=include(int))
 
 
 def run():
