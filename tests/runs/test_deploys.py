@@ -69,6 +69,23 @@ async def test_a_new_key_applies_to_the_backlog_and_to_interrupted_runs_in_order
     assert [each for each in handler.seen if each[0] == "a"] == [f"a{n}" for n in range(71)]
 
 
+async def test_runs_that_an_old_replica_is_running_hold_their_new_key(system):
+    async def handler(trigger):
+        started.append(trigger.payload)
+        await trio.sleep(2)
+        if trigger.payload == "a0":
+            await current_run().call("child", "a: its child")
+
+    async with system:
+        started, old = [], await system.start(handler, "q", max_concurrent_triggers=1)
+        handles = await old.submit_many(["a0", "a1"])
+        await system.wait(1)
+        await system.start(handler, "q", key=first_letter)
+        await system.result_of(handles[0])
+        await system.result_of(handles[1])
+    assert [each for each in started if each != "a0"] == ["a: its child", "a1"]
+
+
 async def test_a_key_that_changed_only_by_what_it_calls_is_noticed(system):
     helper, handler = [str], Handler()
 

@@ -128,7 +128,9 @@ class Scheduler:
         if is_settled or not self.has_newest_options:
             return
         if run.state == RUNNING or (run.started_at, run.size) != (like.started_at, like.size):
-            run.is_mislabelled = labels_of(run) != labels_of(like)
+            run.is_mislabelled |= labels_of(run) != labels_of(like)
+            if run.state == RUNNING and run.key != like.key:
+                self._transitions.change_key_while_running(run, like.key, now)
             return
         run.is_mislabelled = False
         self._admitter.place_again(run, like, now)
@@ -210,7 +212,10 @@ class Scheduler:
         if run.is_mislabelled and not run.open_children:
             self._mark_as_mislabelled(run)
         run.reason, run.awaits_budget = reason, ending.awaits_budget
-        if state in (READY, RESUMED):  # an interrupted run keeps its rank, and so its place
+        if run.is_mislabelled and not run.open_children and self._transitions.blocker_of(run):
+            run.not_before = now + ending.wait if ending.wait and state == SLEEPING else None
+            self._transitions.move(run, BLOCKED, now)
+        elif state in (READY, RESUMED):  # an interrupted run keeps its rank, and so its place
             self._transitions.move(run, state, now)
         elif ending.wait and ending.wait > 0:
             run.not_before = now + ending.wait

@@ -145,6 +145,14 @@ class Transitions:
             if run.parent is not None:
                 self._look_for_deadlock(run, run.parent)
 
+    def change_key_while_running(self, run: RunState, key: str | None, now: float) -> None:
+        """It goes on, and those that come after it in its new line wait."""
+        if run.position is not None:
+            self.leave_key_queues(run, now)
+        run.key, run.position = key, self._totals.next_ticket()
+        for line in self._all_lines_of(run):
+            self._table.append_to_key_queue(line, run)
+
     def rivals_of(self, run: RunState) -> KeyQueueName:
         """The line of the runs that this one may join or displace: never another tenant's."""
         line = key_queues_of(run)[0]

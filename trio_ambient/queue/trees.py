@@ -146,6 +146,10 @@ class Trees:
             self._table.send(queue, probe._replace(run_id=run_id, visited=visited))
 
     def _start_child(self, run: RunState, child: NewChild, now: float) -> None:
+        if run.is_mislabelled and child.queue == self._table.address and child.run.parent:
+            # Its attempt knows only the key that it had before a deploy.
+            lent = {**(child.run.parent.lent or {}), f"key:{run.key}": run.id}
+            child.run.parent = child.run.parent._replace(lent=lent)
         entry = Entry(child.key, CHILD, digest=child.digest, started_at=now)
         self._write(run, entry._replace(run_id=child.run.id, queue=child.queue))
         self._count(run, child.key, +1)

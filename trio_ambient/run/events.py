@@ -66,7 +66,7 @@ async def open_reader(
             yield reader
             nursery.cancel_scope.cancel()
     finally:
-        reader._close()
+        reader._end_reading()
 
 
 class EventReader(trio.abc.ReceiveChannel[Event]):
@@ -106,7 +106,7 @@ class EventReader(trio.abc.ReceiveChannel[Event]):
         raise trio.ClosedResourceError
 
     async def aclose(self) -> None:
-        self._close()
+        self._end_reading()
         await trio.lowlevel.checkpoint()
 
     async def _next_offered(self) -> Event | None:
@@ -206,7 +206,7 @@ class EventReader(trio.abc.ReceiveChannel[Event]):
         if not readers.get(self._run.id, True):
             del readers[self._run.id]
 
-    def _close(self) -> None:
+    def _end_reading(self) -> None:
         self._stop_listening()
         self._is_closed = True
         self._news.set()

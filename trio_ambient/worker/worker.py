@@ -126,7 +126,7 @@ class Worker:
         self._dispatcher = None if terms.intake_only else self._make_dispatcher(settings, terms)
         self._reporter = None if settings.on_dead is None else Reporter(consumer, settings.on_dead)
         self._until_drain_deadline = trio.CancelScope()
-        self._closed = trio.Event()
+        self.closed = trio.Event()
         self._started = False
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
@@ -149,7 +149,7 @@ class Worker:
             self._dispatcher.look_again()
 
     def close(self) -> None:
-        self._closed.set()
+        self.closed.set()
         self._shut_out(self.hand_overs, self._feeds)
 
     def is_busy(self) -> bool:
@@ -224,10 +224,10 @@ class Worker:
             for feed in self._feeds:
                 await feed.intake.flush()
                 await feed.source.flush()
-        if self._started and not self._closed.is_set():
+        if self._started and not self.closed.is_set():
             for feed in self._outside:
                 feed.scope.cancel()
-            await self._closed.wait()
+            await self.closed.wait()
         sources.cancel()
 
 
@@ -238,7 +238,7 @@ async def wait_until_all_are_idle(workers: Sequence[Worker], halfway: float) -> 
         busy = [worker for worker in workers if worker.is_busy()]
         if not busy:
             nursery.cancel_scope.cancel()
-        elif len(busy) == 1 and trio.current_time() >= halfway and not busy[0]._closed.is_set():
+        elif len(busy) == 1 and trio.current_time() >= halfway and not busy[0].closed.is_set():
             # All others are idle, so none can hand this one more work. Close its intake, or a
             # channel that never runs dry would keep it busy until the deadline.
             busy[0].close()

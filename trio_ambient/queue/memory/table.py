@@ -71,7 +71,7 @@ class MemoryTable:
         self._finished_bytes = 0
         self._max_finished = min(max_remembered, MAX_FINISHED)
         self._journals: dict[RunState, _Journal] = {}
-        self._children: dict[str, list[RunState]] = {}  # by their parent's id
+        self._by_parent: dict[str, list[RunState]] = {}  # by their parent's id
         self._signals: dict[SignalName, list[SignalState]] = {}
         self._signals_in_order: deque[SignalState] = deque()
         self._signal_ids: set[tuple[str | None, str | None]] = set()
@@ -128,7 +128,7 @@ class MemoryTable:
             theirs = run.parent.queue.table
             run.number = max(run.number, theirs.last_number + (theirs is not self))
             self.last_number = theirs.last_number = run.number
-            self._children.setdefault(run.parent.run_id, []).append(run)
+            self._by_parent.setdefault(run.parent.run_id, []).append(run)
 
     def join(self, batch: RunState, member: RunState) -> None:
         batch.triggers += member.triggers
@@ -162,7 +162,7 @@ class MemoryTable:
 
     def ended(self, run: RunState) -> None:
         if run.parent is not None:
-            if run.parent.run_id not in self._children:  # its parent has gone first
+            if run.parent.run_id not in self._by_parent:  # its parent has gone first
                 self._forget(run)
             self._on_ended(run)
             return
@@ -266,10 +266,10 @@ class MemoryTable:
         tables = (
             {self, *(each.queue.table for each in journal.children.values())} if journal else {self}
         )
-        return [run for table in tables for run in table._children.get(parent_id, ())]
+        return [run for table in tables for run in table._by_parent.get(parent_id, ())]
 
     def forget_children(self, parent_id: str) -> None:
-        for child in self._children.pop(parent_id, ()):
+        for child in self._by_parent.pop(parent_id, ()):
             if child.state in FINAL:
                 self._forget(child)
 
