@@ -11,6 +11,7 @@ import trio
 from .._containment import in_own_task
 from .._nursery import open_plain_nursery
 from ..queue.interface import Attempt, Consumer
+from ..run.parts import active_run
 from .attempts import Attempts
 
 MAX_IDLE = 10_000
@@ -19,6 +20,10 @@ MAX_IDLE = 10_000
 # A sender that submits in a loop adds a run in each of Trio's turns, before or after a slot looks.
 # With one look, most of those runs need new tasks, which is a quarter of their whole cost.
 _LOOKS = 2
+# One turn can take in a request from every connection. If a slot gave way after each run, however
+# quick, the queue would fill and every trigger would wait behind it.
+_RUNS_IN_A_ROW, _SECONDS_IN_A_ROW = 32, 0.002
+_UNSET = object()
 
 
 class Gate:
@@ -155,22 +160,41 @@ class Dispatcher:
             token.close()
 
     async def _work(self, attempt: Attempt | None, slot: _Slot) -> None:
-        task = trio.lowlevel.current_task()
+        task, clock = trio.lowlevel.current_task(), trio.lowlevel.current_clock().current_time
+        in_a_row, give_way_at = 0, clock() + _SECONDS_IN_A_ROW
         while attempt is not None:
             attempt.slot = slot
             is_task_sound = await self._attempts.perform(attempt, task)
             is_wanted = self._is_shared or self._slots.returning  # others may be waiting for it
-            if is_wanted or not (is_task_sound and slot.is_held):
+            if is_wanted or not (is_task_sound and slot.is_held) or self._gate.paused:
                 return
+            in_a_row += 1
+            is_early = in_a_row < _RUNS_IN_A_ROW and clock() < give_way_at
+            if is_early and _is_unchanged(task.context, self._context):
+                if attempt := self._consumer.claim_nowait():
+                    continue
             # The next run must not see this one's context variables. A task's new context applies
             # from its next checkpoint.
             task.context = self._context.copy()
-            self._looking += 1
-            try:
-                for _ in range(_LOOKS):
-                    if not await self._consumer.wait_for_claim() or self._gate.paused:
-                        return
-                    if attempt := self._consumer.claim_nowait():
-                        break
-            finally:
-                self._looking -= 1
+            attempt = await self._look_for_next()
+            in_a_row, give_way_at = 0, clock() + _SECONDS_IN_A_ROW
+
+    async def _look_for_next(self) -> Attempt | None:
+        self._looking += 1
+        try:
+            for _ in range(_LOOKS):
+                if not await self._consumer.wait_for_claim() or self._gate.paused:
+                    break
+                if attempt := self._consumer.claim_nowait():
+                    return attempt
+            return None
+        finally:
+            self._looking -= 1
+
+
+def _is_unchanged(context: Context, original: Context) -> bool:
+    """Every attempt sets ``active_run`` anew, so that one may differ."""
+    for variable, value in context.items():
+        if variable is not active_run and original.get(variable, _UNSET) is not value:
+            return False
+    return True
