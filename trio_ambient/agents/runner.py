@@ -126,7 +126,7 @@ class Runner:
         self, user_id: str, session_id: str, content: Content | str, invocation_id: str | None
     ) -> Session:
         address = (self.app_name, user_id, session_id)
-        # A store can make a run's own session and store its message in one commit, not three.
+        # Our own services can make a new session and store its message in one call, not three.
         if invocation_id and (begin := getattr(self.sessions, "_begin_own_session", None)):
             begun: Session | None = await begin(address, _message(content, invocation_id))
             if begun is not None:

@@ -44,13 +44,20 @@ class Turn:
         return self._progress
 
     async def publish(self, event: Event) -> None:
-        async with self._emit_lock:
+        if event.partial or self._emit_lock.locked():
+            await self._emit_lock.acquire()
+        else:  # with no turn for other tasks, since storing the event gives one
+            await trio.lowlevel.checkpoint_if_cancelled()
+            self._emit_lock.acquire_nowait()
+        try:
             follows = self.session.events[-1].id if self.session.events else None
             if not event.partial:
                 event = await self.sessions.append(self.session, self.state.load_onto(event))
                 self.state.mark_saved()
             offer(self.invocation_id, event, follows)
             await self.pass_on(event)
+        finally:
+            self._emit_lock.release()
 
     async def store(self, event: Event) -> None:
         """Store a note for later turns, which carries no state and is not passed on."""

@@ -5,7 +5,7 @@ from copy import deepcopy
 from typing import Any, Protocol
 
 import attrs
-from trio.lowlevel import checkpoint
+from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from ..errors import AmbientError
 from ..events import Event, EventActions
@@ -146,6 +146,14 @@ class InMemorySessionService:
         await checkpoint()
         self._events.pop((app_name, user_id, session_id), None)
         self._states.pop((app_name, user_id, session_id), None)
+
+    async def _begin_own_session(self, address: Owner, message: Event) -> Session | None:
+        """For ``Runner``: ``create`` and ``append`` as one, if the session is new."""
+        await checkpoint_if_cancelled()
+        if address in self._events or type(self) is not InMemorySessionService:
+            return None
+        self._events[address] = [message]
+        return self._snapshot(address)
 
     def _snapshot(self, address: Owner) -> Session:
         state: dict[str, Any] = {}

@@ -170,9 +170,9 @@ class Dispatcher:
                 return
             in_a_row += 1
             is_early = in_a_row < _RUNS_IN_A_ROW and clock() < give_way_at
-            if is_early and _is_unchanged(task.context, self._context):
-                if attempt := self._consumer.claim_nowait():
-                    continue
+            may_go_on = is_early and _is_unchanged(task.context, self._context)
+            if may_go_on and (attempt := self._consumer.claim_nowait()):
+                continue
             # The next run must not see this one's context variables. A task's new context applies
             # from its next checkpoint.
             task.context = self._context.copy()
