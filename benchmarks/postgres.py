@@ -51,7 +51,7 @@ def work(url, start_at, takes, slots):
 
 def _fleet(url, workers, backlog, keys, takes, slots):
     apart(fill, url, backlog, keys)
-    start_at = time.time() + 3
+    start_at = time.time() + 8
     with ThreadPoolExecutor(workers) as pool:
         results = pool.map(lambda _: apart(work, url, start_at, takes, slots), range(workers))
         return {"rate": sum(result["rate"] for result in results)}
