@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tests.postgres import free_port
 
-from .measure import ROOT, apart, command_for
+from .measure import ROOT, apart, command_for, environment_for
 from .paced import send_at_rate
 from .servers import PATH
 
@@ -55,12 +55,14 @@ class Server:
 
 
 @contextmanager
-def serving(fn, *arguments, quiet=False):
+def serving(fn, *arguments, quiet=False, checkout=None):
     port = free_port()
     command = ["taskset", "-c", str(_CORES[0]), *command_for(fn, port, *arguments)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     errors = subprocess.DEVNULL if quiet else None
-    with subprocess.Popen(command, cwd=ROOT, stderr=errors, **pipes) as process:
+    with subprocess.Popen(
+        command, cwd=ROOT, env=environment_for(checkout), stderr=errors, **pipes
+    ) as process:
         try:
             _wait_for(port, process)
             yield Server(process, port)

@@ -79,6 +79,10 @@ def command_for(fn, *arguments):
     return [sys.executable, "-m", __spec__.name, fn.__module__, fn.__name__, json.dumps(arguments)]
 
 
+def environment_for(checkout):
+    return os.environ | {"BENCHMARK_CHECKOUT": str(checkout or ROOT)}
+
+
 def apart(fn, *arguments, checkout=None):
     """`fn(*arguments)` in a process of its own, which adds its peak memory to the result.
 
@@ -87,7 +91,7 @@ def apart(fn, *arguments, checkout=None):
     done = subprocess.run(
         command_for(fn, *arguments),
         cwd=ROOT,
-        env=os.environ | {"BENCHMARK_CHECKOUT": str(checkout or ROOT)},
+        env=environment_for(checkout),
         stdout=subprocess.PIPE,
         check=True,
         timeout=300 * max(3, ROUNDS),

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from functools import partial
 
-from . import servers
+from . import measure, servers
 from .load import serving
 from .measure import ROUNDS, Ratio, in_turns
 
@@ -29,10 +29,15 @@ def run():
         "payload=, httptools": (servers.typed, "httptools"),
         "FastAPI, uvloop, queue": (servers.fastapi_queue,),
     }
+    plain = [name for name in contenders if name.startswith(("no-op", "Runner"))]
+    earlier = {} if measure.baseline is None else {f"earlier {name}": name for name in plain}
+    contenders |= {name: contenders[today] for name, today in earlier.items()}
     with ExitStack() as stack:
         turns = {}
         for name, arguments in contenders.items():
-            server = stack.enter_context(serving(*arguments, quiet=name == "google-adk"))
+            checkout = measure.baseline if name in earlier else None
+            server = serving(*arguments, quiet=name == "google-adk", checkout=checkout)
+            server = stack.enter_context(server)
             server.load(SECONDS)  # to warm up
             turns[name] = partial(_rate, name, server)
         got = in_turns(turns, TURNS)
@@ -47,3 +52,5 @@ def run():
         yield Ratio(f"webhook to {ours}", got[ours], peer, got[peer], target)
         work = f"webhook to {ours}: processor time for each"
         yield Ratio(work, got[ours], peer, got[peer], field="cpu", unit="µs", lower_is_better=True)
+    for name, today in earlier.items():
+        yield Ratio(f"webhook to {today}", got[today], "the baseline", got[name])

@@ -171,3 +171,19 @@ async def test_an_older_version_does_not_displace_a_newer_one(start, options, sp
         await world.wait(5)
         assert await code_of(stale.result()) == "run.skipped"
     assert (world.started, world.ambient.statistics().merged) == (["3"], 2)
+
+
+@pytest.mark.parametrize("location_or_none", [None])
+async def test_requests_wait_for_quick_runs_to_end_but_not_for_slow_ones(start):
+    async with start(can_refuse=True) as world, trio.open_nursery() as nursery:
+        await world.ambient.submit_many(range(50))
+        await world.settle()
+        await world.finish(0)
+        for name in "abc":
+            nursery.start_soon(world.source.send, name)
+        await world.settle()
+        assert world.ambient.statistics().accepted == 50
+        await world.finish(1)
+        assert world.ambient.statistics().accepted == 51
+        await world.wait(0.02)
+        assert world.ambient.statistics().accepted == 53

@@ -62,8 +62,9 @@ class Admitter:
             return None
         if self._table.original_of(run) is not None:
             return None
-        admission = WAIT_IN_LINE if is_delayed else self._decide(run, now)
-        if admission.lengthens_line:
+        if is_delayed or run.key is None:
+            return refusal
+        if (admission := self._decide(run, now)).lengthens_line:
             return refusal
         if admission.skip:
             return None

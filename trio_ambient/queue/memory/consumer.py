@@ -53,6 +53,7 @@ from ..states import (
 )
 from ..statistics import Counters
 from ..table import Window, Windows
+from .pacer import QUICK_SECONDS, Pacer
 from .table import MemoryTable
 
 if TYPE_CHECKING:
@@ -88,6 +89,7 @@ class MemoryConsumer(Consumer):
         self._flow = flow
         self._limits = limits  # less the room that is reserved for senders that are committing
         self._totals = self.table.totals
+        self._pacer = Pacer()
         self._senders = _WaitingSenders(self._refusal, self.changed)
         self._has_windows = bool(flow.throttle or flow.budget or flow.tenants)
         self._worker = worker_name()
@@ -131,6 +133,11 @@ class MemoryConsumer(Consumer):
             self._drop_what_is_left()
 
     def put_nowait(self, run: RunState, sender: Sender, due: Due = NOW) -> RunRef | None:
+        if sender.can_refuse and self._pacer.should_hold(run, self._totals, self._clock):
+            return None
+        return self._put_if_room(run, sender, due)
+
+    def _put_if_room(self, run: RunState, sender: Sender, due: Due) -> RunRef | None:
         now = self.now()
         if due is not NOW:
             delay = due.delay if due.at is None else due.at.timestamp() - time.time()
@@ -144,9 +151,14 @@ class MemoryConsumer(Consumer):
     async def put(
         self, runs: Sequence[RunState], sender: Sender, due: Due = NOW
     ) -> Sequence[RunRef]:
+        if sender.can_refuse and self._pacer.should_hold(runs[0], self._totals, self._clock):
+            self._wake_alarm_by(self._clock() + QUICK_SECONDS)
+            await self._pacer.held.park()
+            if sender.closed:
+                raise IntakeClosed
         accepted = []
         for run in runs:
-            if (found := self.put_nowait(run, sender, due)) is None:
+            if (found := self._put_if_room(run, sender, due)) is None:
                 break
             accepted.append(found)
         if accepted:
@@ -202,7 +214,8 @@ class MemoryConsumer(Consumer):
         self.counters.running -= run.size
         if ending.outcome == "cancelled" and ending.note is None and run.ending is None:
             run.stop = run.stop or SHUTDOWN  # not requeued, since memory outlives no restart
-        self.scheduler.finish_attempt(run, ending, self.now())
+        self.scheduler.finish_attempt(run, ending, now := self.now())
+        self._pacer.note_ending(now)
         self.changed()
 
     def note_success(self, source: str) -> None:
@@ -365,6 +378,7 @@ class MemoryConsumer(Consumer):
     def drain(self, deadline: float) -> None:
         self._drain_deadline = deadline
         self._senders.refuse_closed()
+        self._pacer.held.unpark_all()
         now = self.now()
         for run in self.table.open_runs():
             self.scheduler.stop_gathering(run, now)
@@ -393,7 +407,11 @@ class MemoryConsumer(Consumer):
             self._change.set()
             self._change = None
         if self._totals.next_timer < self._alarm_at:
-            self._alarm.deadline = self._alarm_at = self._totals.next_timer
+            self._wake_alarm_by(self._totals.next_timer)
+
+    def _wake_alarm_by(self, time: float) -> None:
+        if time < self._alarm_at:
+            self._alarm.deadline = self._alarm_at = time
 
     def _send_messages(self) -> None:
         self._is_sending = True  # an answer comes back through `changed`, and must not recurse
@@ -407,7 +425,7 @@ class MemoryConsumer(Consumer):
     async def _fire_timers(self) -> None:
         # Not the dispatcher's job: it may be waiting for a slot when a delayed run comes due.
         while True:
-            self._alarm_at = self._totals.next_timer
+            self._alarm_at = min(self._totals.next_timer, self._pacer.review(self._clock()))
             self._alarm = trio.CancelScope(deadline=self._alarm_at)
             with self._alarm:
                 await trio.sleep_forever()
@@ -435,7 +453,8 @@ class MemoryConsumer(Consumer):
     async def _wait_for_room(
         self, run: RunState, sender: Sender, enter: Callable[[RunState], object]
     ) -> object:
-        sender.raise_unless_it_may_wait(self._refusal(run, sender) or "bytes")
+        refusal = None if run.tenant is None else self._refusal(run, sender)
+        sender.raise_unless_it_may_wait(refusal or "bytes")
         # A sender holds its payload while it waits, so a thousand of them would escape the bound.
         if sender.can_refuse and self._senders.bytes + run.bytes > self._limits.bytes:
             raise too_many_bytes()
@@ -483,6 +502,7 @@ class MemoryConsumer(Consumer):
     def _close(self) -> None:
         self.closed = True
         self._senders.refuse_closed(everyone=True)
+        self._pacer.held.unpark_all()
 
     def _drop_what_is_left(self) -> None:
         left, now = self.table.open_runs(), self._clock()
