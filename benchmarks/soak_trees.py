@@ -89,7 +89,8 @@ async def check(location, path):
         else:
             # A step that a kill interrupted has no result to undo it with. The record must say so.
             left = did["do"] - did["undo"]
-            faults["not undone"] += bool(left & did["returned"]) or len(left) > len(run.not_undone)
+            if left & did["returned"] or len(left) > len(run.not_undone):
+                faults[f"not undone, with {list(run.not_undone)} on the record"] += 1
             faults["dead"] += run.status == "dead" and run.trigger.payload != "fails"
             interrupted += len(left)
     endings = Counter(str(run.status) for run in roots)

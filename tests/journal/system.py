@@ -57,6 +57,9 @@ class System(Start):
         self._world.clock.jump(seconds)
         await self.settle()
 
+    def leap_the_stores_clock(self, seconds):
+        self._world.clock.jump(seconds)
+
     async def wait(self, seconds):
         """From each deadline to the next."""
         until = trio.current_time() + seconds

@@ -148,6 +148,29 @@ async def test_a_restart_in_the_middle_of_undo_skips_none_and_the_key_is_kept(st
     assert log == ["a", "b", "undo b", "undo a", "next"]
 
 
+async def test_a_crash_does_not_skip_the_undo_of_a_run_that_has_no_attempt_left(stored):
+    log = Log()
+
+    async def undo(value):
+        await log.do("began")
+        await trio.sleep(1e12 if log.count("began") == 1 else 0)
+
+    async def handler(trigger):
+        await current_run().step("book", log.do, "book", undo=undo)
+        raise ValueError("no")
+
+    async with stored:
+        handle = await (await stored.start(handler, retry=Retry(1))).submit(None)
+        await stored.wait(1)
+        # Its lease runs out on the store's clock, as that of a worker that was killed.
+        stored.leap_the_stores_clock(2e9)
+        await stored.start(handler, retry=Retry(1))
+        await stored.wait(1)
+        stored.leap_the_stores_clock(2e8)  # past the random delay after a crash
+        record = await stored.end_of(handle)
+    assert (record.status, record.not_undone, log.count("began")) == ("dead", (), 2)
+
+
 async def test_an_undo_that_new_code_does_not_reach_is_on_the_record(stored):
     log = Log()
     async with stored:

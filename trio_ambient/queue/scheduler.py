@@ -244,7 +244,7 @@ class Scheduler:
 
     def record(self, run: RunState, changes: Changes, now: float) -> None:
         """Add to the journal of a running run."""
-        run.has_journal = True
+        run.has_journal, run.crashes_while_undoing = True, 0
         for entry in changes.entries:
             run.has_entries |= entry.kind in OWN_CALLS
             run.has_undo |= entry.needs_undo
@@ -431,6 +431,7 @@ class Scheduler:
         """The end of a closing run's attempt. Only a crash of it counts as one."""
         has_crashed = ending.outcome is Outcome.FAILED
         run.attempts -= not has_crashed
+        run.crashes_while_undoing += has_crashed
         run.attempts_lost_to_crashes += ending.lost_to_crash
         if ending.outcome is Outcome.COMPLETED or (has_crashed and ending.wait is None):
             run.has_undo = False

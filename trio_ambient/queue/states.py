@@ -84,6 +84,8 @@ SUSPECT_AFTER: Final = 3
 """After this many crashes of its worker, a run is kept from others, to see if it causes them."""
 MAX_FREE_CRASHES: Final = 10
 """After this many, a crash counts as a failed attempt even if the run was never alone."""
+MAX_CRASHES_OF_AN_UNDO: Final = 20
+"""After this many in a row with nothing more undone, a run's remaining undos are given up."""
 
 
 class Parent(NamedTuple):
@@ -157,6 +159,7 @@ class RunState:
     open_in_maps: dict[str, int] | None = None  # by the key of each `map`
     ending: str | None = None  # the state that it takes once it has closed
     not_undone: Sequence[str] = ()
+    crashes_while_undoing: int = 0  # since it last got further
     last_error: str | None = None  # of a child, for its parent
     probed_for: str | None = None  # the last call whose child, blocked by this run, sent a probe
 
@@ -275,10 +278,14 @@ def after_attempt(run: RunState, ending: Ending) -> Transition:
 def after_crash(run: RunState, *, to_blame: bool, max_attempts: int, delay: float) -> Ending:
     """The ending of an attempt whose lease ran out.
 
-    A crash counts as a failed attempt only if no other run was on that worker.
+    A crash counts as a failed attempt only if no other run was on that worker. Undoing has a limit
+    of its own, since the run may have no attempt left.
     """
-    is_free = not to_blame and run.attempts_lost_to_crashes < MAX_FREE_CRASHES
-    may_retry = is_free or run.attempts_that_count < max_attempts
+    if run.ending is not None:
+        is_free, may_retry = True, run.crashes_while_undoing < MAX_CRASHES_OF_AN_UNDO
+    else:
+        is_free = not to_blame and run.attempts_lost_to_crashes < MAX_FREE_CRASHES
+        may_retry = is_free or run.attempts_that_count < max_attempts
     error = "its worker died, stalled or lost the database: the lease ran out"
     return Ending(
         Outcome.FAILED, wait=delay if may_retry else None, error=error, lost_to_crash=is_free
