@@ -15,10 +15,17 @@ from trio_ambient import (
 from .system import Log
 
 
-@pytest.mark.parametrize("stop", ["retry", "ask", "restart"])
+@pytest.mark.parametrize(
+    ("location_or_none", "stop"),
+    [
+        (queue, stop)
+        for queue in ("memory", "sqlite", "postgres")
+        for stop in ("retry", "ask", "restart")
+        if (queue, stop) != ("memory", "restart")
+    ],
+    indirect=["location_or_none"],
+)
 async def test_a_new_follow_up_is_not_taken_for_the_one_that_was_in_its_place(system, stop):
-    if stop == "restart" and system.location is None:
-        pytest.skip("memory outlives no restart")
     log, pages = Log(), [["b", "a"], ["a"]]
 
     async def work(trigger):

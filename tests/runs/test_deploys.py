@@ -86,6 +86,18 @@ async def test_runs_that_an_old_replica_is_running_hold_their_new_key(system):
     assert [each for each in started if each != "a0"] == ["a: its child", "a1"]
 
 
+async def test_a_run_whose_key_stays_keeps_its_place_when_other_labels_change(system):
+    async with system:
+        old = await system.start(Handler(), "q", key=first_letter)
+        old.pause()
+        handles = await old.submit_many([f"a{n}" for n in range(3)])
+        await system.stop(old)
+        new = {"tenants": Tenants(lambda each: "t" if each.payload == "a0" else None)}
+        await system.start(handler := Handler(), "q", key=first_letter, **new)
+        await system.result_of(handles[2])
+    assert (handler.seen, handler.overlapped) == (["a0", "a1", "a2"], [])
+
+
 async def test_a_key_that_changed_only_by_what_it_calls_is_noticed(system):
     helper, handler = [str], Handler()
 

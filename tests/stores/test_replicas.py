@@ -94,6 +94,7 @@ async def test_no_tenant_passes_its_limits_on_two_replicas(location):
     async def work(trigger):
         running[tenant := trigger.payload[0]] += 1
         peaks[tenant] = max(peaks[tenant], running[tenant])
+        await until(lambda: max(peaks.values()) >= 2)  # however slow the machine is
         await trio.sleep(0.03)
         running[tenant] -= 1
 

@@ -114,10 +114,13 @@ class Admitter:
         was_delayed = run.state == DELAYED
         if run.state in (SUSPENDED, RESUMED):
             run.not_before = None  # it replays when its turn comes, and so takes up its wait again
-        if run.position is not None:
+        changes_lines = is_for_a_batch or (run.key, run.session) != (like.key, like.session)
+        if changes_lines and run.position is not None:
             transitions.leave_key_queues(run, now)
         self.take_labels(run, like, now)
-        if was_delayed:
+        if run.position is not None:
+            transitions.take_place(run, min(run.accepted_at, now))
+        elif was_delayed:
             self.place(run, now)
         elif is_for_a_batch:
             run.not_before = None

@@ -136,6 +136,10 @@ class Transitions:
         run.position = self._totals.next_ticket()
         for line in self._all_lines_of(run):
             self._table.append_to_key_queue(line, run)
+        self.take_place(run, now)
+
+    def take_place(self, run: RunState, now: float) -> None:
+        """Give a run that stands in its lines the state that goes with its place there."""
         if (blocker := self.blocker_of(run)) is None:
             self._advance(run, now)
         else:

@@ -282,6 +282,7 @@ async def test_when_hundreds_are_due_runs_start_early_and_no_tick_is_lost(
     clock, accepted = MockWallClock("2030-01-01T00:00:30Z"), []
 
     async def handle(trigger):
+        await trio.lowlevel.checkpoint()  # or many runs would share one turn of the scheduler
         accepted.append(ambient.statistics().accepted)
         if len(accepted) < 12:
             autojump_clock.jump(seconds_a_run)  # a handler that holds up the scheduler
