@@ -14,7 +14,9 @@ class Log:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
     def write(self, what, worker, key=None, number=None):
-        os.write(self._descriptor, json.dumps([what, worker, key, number]).encode() + b"\n")
+        # A kill can cut a write between two pages of the file. Lines of 256 bytes never span two.
+        line = json.dumps([what, worker, key, number]).ljust(255)
+        os.write(self._descriptor, f"{line}\n".encode())
 
 
 def lines_in(path):
