@@ -249,7 +249,7 @@ def test_counting_missed_ticks_agrees_with_listing_them(expression, zone, start,
         clock=MockWallClock(now),
     )
     listed = in_utc_until(trigger.ticks_after(start), now)
-    assume(listed)
+    assume(listed and listed[-1] < now - timedelta(seconds=5))  # within `grace` it is not missed
     found = trio.run(run_for, trigger, 0.01, clock=trio.testing.MockClock(autojump_threshold=0))
     assert found[0].payload["missed_count"] == len(listed)
     assert at(found[0].payload["scheduled_for"]) == listed[-1]

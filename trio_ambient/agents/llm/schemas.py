@@ -39,6 +39,8 @@ class _ForParameters(WithoutTitles):
         for option in described.get("anyOf", [described]):
             if option.get("type") == "string":
                 option["format"] = "decimal"
+                if "max_digits" not in schema and "decimal_places" not in schema:
+                    option.pop("pattern", None)  # it says the same, with a worse error
         return described
 
     def url_schema(self, schema: Any) -> dict[str, Any]:
