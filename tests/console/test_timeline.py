@@ -143,9 +143,10 @@ async def test_children_are_a_tree_and_lead_to_their_parent(location_or_none):
         with trio.fail_after(20):
             while True:
                 tree = section(await shop.client.get(f"/runs/{order.id}"), "children")
-                if all(text in tree.text for text in ("Sleeping", "packed tea", "packed bread")):
+                # The counts follow a commit later, when the parent has heard of its child's end.
+                expected = ("Sleeping", "packed tea", "packed bread", "1 open 1 completed")
+                if all(text in text_of(tree) for text in expected):
                     break
-        assert "1 open 1 completed" in text_of(tree)
         _, hamper, _, cheese = re.findall(r'<li id="([^"]+)"', tree.text)
         assert re.search(f'id="{hamper}".*<ul>.*id="{cheese}".*</ul>.*</ul>', tree.text, re.S)
         page = await shop.client.get(f"/runs/{cheese}")
