@@ -85,12 +85,6 @@ class Entry(NamedTuple):
             return self
         return self._replace(until=now + self.seconds)
 
-    def mended_at(self, now: float) -> "Entry":
-        """A wait that began while the clock was ahead starts again."""
-        if self.status != STARTED or self.seconds is None or self.started_at < now + 60:
-            return self
-        return self._replace(started_at=now, until=None)
-
     def forgotten(self, *, anew: bool = False) -> "Entry":
         """``anew`` gives its next use another idempotency key."""
         return Entry(self.key, self.kind, status=FORGOTTEN, generation=self.generation + anew)

@@ -291,7 +291,7 @@ class Call:
         generation = 0 if old is None else old.generation
         if old is not None and old.status != FORGOTTEN:
             if (old.kind, old.digest) == (kind, digest):
-                return old.mended_at(self.run._attempt.consumer.now())
+                return old
             if not old.may_change:
                 what = "other arguments" if old.kind == kind else f"`{old.kind}`, not `{kind}`"
                 self._has_changed(f"{name!r} was recorded with {what}")
