@@ -217,8 +217,7 @@ class AmbientAgent:
                 self._queue = self._queue._named_after(handler)
             if invoker is not None:
                 self._queue = self._queue._with_sessions_of(getattr(invoker, "app_name", self.name))
-            if tenants is not None:
-                self._queue = self._queue._with_tenants()
+            self._queue = self._queue._with_tenants(tenants is not None)
             schedules = self._queue._schedule_table()
         else:
             limits = PendingLimits(most or MAX_PENDING, max_pending_bytes or MAX_PENDING_BYTES)

@@ -83,7 +83,7 @@ class Client:
         def add(tx: Statements) -> str | None:
             if self._allowances.take(tx, name, "run" if due == NOW else "delayed run", run.bytes):
                 return inbox.add_run(tx, name, run, body, due, has_id=id is not None)
-            return None if id is None else inbox.earlier_run(tx, name, str(id))
+            return None if id is None else inbox.earlier_run(tx, name, run, body)
 
         if (run_id := self._write(add, connection)) is None:
             raise AmbientError("agent.ambient.queue_full", f"the queue {queue!r} is full")

@@ -444,3 +444,31 @@ async def test_a_parent_that_polls_beside_its_child_still_lends_it_the_session(s
     async with system:
         ambient = await system.start(FunctionAgent("work", work), session=lambda t: "shared")
         assert await system.result_of(await ambient.submit("parent"), within=3) == "hello"
+
+
+@pytest.mark.parametrize("booked_by", ["step", "child"])
+async def test_a_later_turn_is_told_of_the_calls_that_a_cancel_undid(system, booked_by):
+    log = Log()
+
+    async def desk(trigger):
+        return await booking_tool(log)(trigger.payload)
+
+    async def book(what: str):
+        """Book something."""
+        if what == "wait":
+            return await current_run().wait_for("go")
+        if booked_by == "child":
+            return await current_run().call("book", what, to=other)
+        return await booking_tool(log)(what)
+
+    agent = clerk(book, calls("a"), calls("wait"), "nothing is booked")
+    async with system:
+        other = await system.start(desk)
+        ambient = await system.start(agent, session="shared")
+        handle = await ambient.submit("book")
+        await system.wait(5)
+        await handle.cancel()
+        assert (await system.end_of(handle)).not_undone == ()
+        await system.result_of(await ambient.submit("what is booked?"))
+    assert log[-1] == "undo a"
+    assert "was undone" in responses_in(agent.model.requests[-1])[0]["error"]

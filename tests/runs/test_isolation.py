@@ -9,12 +9,14 @@ from tests.journal.system import System
 from trio_ambient import (
     AmbientAgent,
     Batch,
+    Client,
     Defer,
     LlmAgent,
     Retry,
     Tenants,
     WhenBusy,
     current_run,
+    open_store,
 )
 from trio_ambient.testing import ScriptedModel
 
@@ -134,6 +136,30 @@ async def test_ids_that_no_worker_has_seen_are_each_tenants_own(location, has_ha
         totals = await worker.inspector.statistics()
         assert (totals.completed, totals.pending, sorted(seen)) == (2, 0, [first_of_a, "b1"])
         await worker.drain()
+
+
+@pytest.mark.parametrize("has_tenants", [True, False])
+@pytest.mark.parametrize("sender", ["client", "queue"])
+async def test_the_first_worker_says_whose_the_ids_before_it_are(location, sender, has_tenants):
+    async def handler(trigger):
+        return trigger.payload
+
+    async def submit(payload):
+        if sender == "queue":
+            return (await store.queue("q").submit(payload, id="same")).id
+        return await trio.to_thread.run_sync(lambda: client.submit("q", payload, id="same"))
+
+    options = {"tenants": Tenants(lambda each: each.payload[0])} if has_tenants else {}
+    with Client(location) as client:
+        async with open_store(location) as store, trio.open_nursery() as nursery:
+            ids = [await submit(each) for each in ["a1", "b1", "a2", "a1"]]
+            assert ids[3] == ids[0]
+            worker = AmbientAgent.from_handler(handler, store=store, name="q", **options)
+            await nursery.start(worker.run)
+            results = [await trio.to_thread.run_sync(client.result, each) for each in ids]
+            assert results == ["a1", "b1" if has_tenants else "a1", "a1", "a1"]
+            await worker.drain()
+            assert len(await store.runs(queue="q")) == 1 + has_tenants
 
 
 @pytest.mark.parametrize("wait", ["ask", "defer"])

@@ -133,9 +133,10 @@ async def test_delay_at_and_priority(location, client):
 
 async def test_a_repeated_id_leads_to_the_first_run(location, client):
     first = client.submit("q", 1, id="a")
-    assert client.submit("q", 2, id="a") == first != client.submit("other", 3, id="a")
+    assert client.submit("q", 1, id="a") == first != client.submit("other", 3, id="a")
+    changed = client.submit("q", 2, id="a")
     async with worker(location) as store:
-        assert await call(client.result, first) == 1
+        assert await call(client.result, first) == await call(client.result, changed) == 1
         assert client.submit("q", 4, id="a") == (await store.queue("q").submit(5, id="a")).id
         assert [run.id for run in await store.runs(queue="q")] == [first]
 
@@ -348,7 +349,7 @@ def test_the_connection_s_own_settings_do_not_matter(location, client):
             connection.cursor_factory = psycopg.ClientCursor
             connection.execute("SET client_encoding = 'SQL_ASCII'")
         run = client.submit("q", "100% é?", id="50% ü?", connection=connection)
-        assert client.submit("q", 0, id="50% ü?", connection=connection) == run
+        assert client.submit("q", "100% é?", id="50% ü?", connection=connection) == run
     [trigger] = client.record(run).triggers
     assert (trigger.payload, trigger.id) == ("100% é?", "50% ü?")
 

@@ -8,12 +8,15 @@ from typing import Any
 
 import attrs
 
+from .._nursery import leaves
+from ..errors import Defer
 from ..events import Content, Event, NodeInfo, TriggerEvent
 from ..events.event import as_event
 from ..run.parts import run_under_way
 from ..run.run import Run
 from ..sessions import Session
 from .driver import Emitting, drive
+from .state_replay import ReplayedState
 from .turn import Turn, current_batch
 
 
@@ -58,7 +61,7 @@ class Context:
     @property
     def state(self) -> MutableMapping[str, Any]:
         """Assignments and deletions are stored with the next event, or with a closing one."""
-        return self._turn.state
+        return self._turn.replayed_state if self.agent._starts_from_the_top else self._turn.state
 
     async def emit(self, item: Event | str) -> None:
         """Stamp an event, store it, apply its state change, and pass it on.
@@ -67,7 +70,6 @@ class Context:
         """
         run, turn = run_under_way(), self._turn
         if run is not None and run._is_repeating() and self._is_replayed(run):
-            turn.state.discard_unsaved()
             await turn.pass_on(self._stamped(item))
         else:
             await turn.publish(self._stamped(item))
@@ -94,6 +96,21 @@ def inside_agent(ctx: Context) -> Iterator[None]:
         yield
     finally:
         current_context.reset(token)
+
+
+async def run_agent(ctx: Context) -> None:
+    """A ``Defer`` from the agent's own code starts a new round, which reads the state afresh."""
+    try:
+        await ctx.agent.run(ctx)
+    except Exception as error:
+        is_own = any(isinstance(each, Defer) and each._origin is None for each in leaves(error))
+        if (
+            is_own
+            and isinstance(state := ctx.state, ReplayedState)
+            and (note := state.start_over())
+        ):
+            await ctx._turn.publish(ctx._stamped(note))
+        raise
 
 
 class Agent(ABC):

@@ -20,7 +20,7 @@ _UNDONE = "trio_ambient_undone"
 
 
 class Undone(NamedTuple):
-    """A note of what a retried dead letter must do again."""
+    """A note of the calls that were undone, and the steps that a retry must do again."""
 
     steps: list[str]
     calls: list[str]
@@ -49,10 +49,9 @@ class StepProgress:
     all_calls: list[FunctionCall] = attrs.field(factory=list)
     checkpoint: Checkpoint | None = None
     branch: str | None = None
-    # Positions in the session: of its first and its last event, and of each call by its id.
+    # The positions in the session of its first and its last event.
     first_at: int | None = None
     last_at: int = 0
-    called_at: dict[str | None, int] = attrs.field(factory=dict)
 
     @property
     def open_calls(self) -> list[FunctionCall]:
@@ -63,7 +62,7 @@ class StepProgress:
     def start_over(self, undone: Undone) -> None:
         self.output = self.answer = self.first_at = None
         self.finished = self.escalated = False
-        if not self.called_at.keys().isdisjoint(undone.calls):
+        if any(call.id in undone.calls for call in self.all_calls):
             self.transfer_to = None
 
     def read(self, event: Event, path: str, position: int) -> None:
@@ -85,7 +84,6 @@ class StepProgress:
         if calls := event.function_calls():
             self.calls = calls
             self.all_calls += calls
-            self.called_at.update((call.id, position) for call in calls)
             self.announced |= event.long_running_tool_ids
         self.announced -= {response.id for response in event.function_responses()}
         self.awaited |= starts_to_await(event)

@@ -13,7 +13,6 @@ async def record_question(approval: Approval) -> None:
     turn = ctx._turn
     turn.index.catch_up(turn.session.events)
     recorded = turn.index.approvals.statuses.get(approval.id, {}).get(approval.id)
-    # Not emitted: that would store the state changes of code that is about to run again.
     if recorded is None:
         await turn.store(ctx._stamped(question_event(approval)))
     if approval.status not in (OPEN, recorded):

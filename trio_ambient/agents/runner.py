@@ -12,18 +12,19 @@ from .._nursery import open_plain_nursery
 from ..errors import AmbientError, Defer
 from ..events import Content, Event, TriggerEvent
 from ..run.asking import on_question
-from ..run.parts import run_under_way
+from ..run.parts import Moment, listening, run_under_way
 from ..run.steering import steering_error
 from ..sessions import InMemorySessionService, Session, SessionService
 from ..sessions.session import session_not_found
 from ..sessions.state import State
-from .agent import Agent, Context, current_context, inside_agent
+from .agent import Agent, Context, inside_agent, run_agent
 from .index import IndexCache
 from .locks import SessionTurn
 from .questions import record_question
+from .state_replay import ReplayedState
 from .stream import EventStream
 from .turn import Emit, Turn
-from .undoing import note_what_was_undone
+from .undoing import note_undone_calls, note_what_was_undone
 
 
 class AgentInvoker(Protocol):
@@ -152,11 +153,12 @@ class Runner:
         if isinstance(content, str):
             content = Content.from_text(content)
         can_resume = bool(invocation_id)
+        run = run_under_way() if can_resume else None
         invocation_id = invocation_id or f"e-{uuid.uuid4()}"
         with self._indexes.borrow(session) as index:
             if not index.has_turn(invocation_id):
                 await self.sessions.append(session, _message(content, invocation_id))
-            state = State(session, _current_branch)
+            state = State(session)
             turn = Turn(
                 invocation_id,
                 content,
@@ -167,14 +169,17 @@ class Runner:
                 emit,
                 index,
                 can_resume,
+                run,
             )
             ctx = Context(turn, self.agent)
-            if can_resume and (run := run_under_way()) is not None:
+            if run is not None and run._attempt.run.has_entries:
                 await note_what_was_undone(ctx, run)
+            if run is not None and run._search is not None:
+                run._search.listeners.append(partial(note_undone_calls, ctx))
             token = on_question.set(record_question)
             try:
-                with inside_agent(ctx):
-                    await self.agent.run(ctx)
+                with inside_agent(ctx), listening(partial(_record_state, ctx)):
+                    await run_agent(ctx)
             except Exception as error:
                 if state.has_unsaved and isinstance(steering_error([error]), Defer):
                     await ctx.emit(Event())
@@ -185,8 +190,9 @@ class Runner:
                 await ctx.emit(Event())
 
 
-def _current_branch() -> str | None:
-    return ctx.branch if (ctx := current_context.get()) else None
+async def _record_state(ctx: Context, moment: Moment) -> None:
+    if isinstance(state := ctx._turn.replayed_state, ReplayedState):
+        await state.hear(moment, lambda event: ctx._turn.publish(ctx._stamped(event)))
 
 
 def _message(content: Content | str, invocation_id: str) -> Event:

@@ -8,10 +8,12 @@ import trio
 
 from ..events import Content, Event, TriggerEvent
 from ..run.events import offer
+from ..run.run import Run
 from ..sessions import Session, SessionService
 from ..sessions.state import State
 from .index import SessionIndex
 from .progress import Progress
+from .state_replay import ReplayedState
 
 Emit = Callable[[Event], Awaitable[object]]
 
@@ -32,6 +34,8 @@ class Turn:
     pass_on: Emit
     index: SessionIndex
     can_resume: bool  # whether its caller gave it an id, by which a later attempt can find it
+    run: Run | None  # the one whose later attempts come to this turn again
+    _replayed_state: ReplayedState | None = attrs.field(default=None, init=False)
     _progress: Progress | None = attrs.field(default=None, init=False)
     # Parallel agents emit one at a time, so that events are stored and passed on in one order.
     _emit_lock: trio.StrictFIFOLock = attrs.field(factory=trio.StrictFIFOLock, init=False)
@@ -42,6 +46,15 @@ class Turn:
         if self._progress is None:
             self._progress = Progress(self.index, self.session.events, self.invocation_id)
         return self._progress
+
+    @property
+    def replayed_state(self) -> State | ReplayedState:
+        """The state, for code that a replay runs again."""
+        if self._replayed_state is None and self.run is not None:
+            positions = self.index.positions(self.index.work_of(self.invocation_id))
+            events = map(self.session.events.__getitem__, positions)
+            self._replayed_state = ReplayedState(self.state, self.run, events)
+        return self.state if self._replayed_state is None else self._replayed_state
 
     async def publish(self, event: Event) -> None:
         if event.partial or self._emit_lock.locked():

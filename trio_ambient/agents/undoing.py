@@ -1,41 +1,24 @@
 """What undo asks of agents, which go on from their session and do not start from the top.
 
-To find the undos, tools and team members that have finished are replayed. If the dead letter is
-then retried, the session must stop counting what was undone as done.
+To find the undos, tools and team members that have finished are replayed. The session must then
+stop counting what was undone as done, in later turns and if the dead letter is retried.
 """
 
 from collections.abc import Iterator
 
-import attrs
-
 from ..events import Event
 from ..run.run import Run
 from ..run.undo import forget_undone_parts, undone_parts
-from ..sessions.state import State
 from .agent import Context
 from .progress import Progress, Undone, in_line
 
 
-def as_it_was(ctx: Context, position: int | None, below: str) -> Context:
-    """With the state from before that event, but for what the steps ``below`` that path set."""
-    session, turn = ctx.session, ctx._turn
-    if position is None:
-        return ctx
-    state, changed, kept = dict(session.state), set[str](), set[str]()
-    for event in session.events[position:]:
-        is_below = event.node_info is not None and event.node_info.path.startswith(f"{below}/")
-        values, removed = event.actions.state_changes()
-        (kept if is_below else changed).update(values, removed)
-    changed -= kept
-    for key in changed:
-        state.pop(key, None)
-    for event in reversed(session.events[:position]) if changed else ():
-        values, removed = event.actions.state_changes()
-        state.update((key, values[key]) for key in changed & values.keys())
-        changed.difference_update(values, removed)
-    earlier = attrs.evolve(turn, state=State(attrs.evolve(session, state=state)))
-    earlier._progress = turn.progress
-    return attrs.evolve(ctx, turn=earlier)
+async def note_undone_calls(ctx: Context, part: str) -> None:
+    """So that later turns of the session do not take them for done."""
+    turn = ctx._turn
+    turn.index.catch_up(turn.session.events)
+    if calls := [each for each in part.split(">") if each in turn.index.call_ids]:
+        await turn.store(ctx._stamped(Undone([], calls).stored_on(Event())))
 
 
 async def note_what_was_undone(ctx: Context, run: Run) -> None:

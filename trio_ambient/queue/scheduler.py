@@ -364,6 +364,7 @@ class Scheduler:
             self._table.put_entry(run, kept := after_dead_letter(entry))
             run.has_undo |= kept.needs_undo
         run.attempts = run.attempts_lost_to_crashes = 0
+        run.times_retried += 1
         run.finished_at = run.note = run.reason = None
         if self._totals.options or run.key is not None:
             self._mark_as_mislabelled(run)  # the options may have changed since it died

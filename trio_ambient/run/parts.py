@@ -10,6 +10,7 @@ import math
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import accumulate
 from typing import TYPE_CHECKING, Self
 
 import trio
@@ -169,6 +170,11 @@ def current_part() -> Part | None:
     return None if (run := active_run.get()) is None else run._root
 
 
+def paths_down_to(path: str) -> list[str]:
+    """From the root's to this one."""
+    return list(accumulate(path.split(">"), lambda above, name: f"{above}>{name}"))
+
+
 def undo_search() -> "UndoSearch | None":
     """If the caller is being replayed for its undos. An undo itself is not: it does real work."""
     if (run := run_under_way()) is None or run._search is None:
@@ -187,11 +193,12 @@ def new_part(name: str | None = None, *, step_id: str | None = None) -> Part:
 
 
 class Moment(enum.Enum):
-    """What a tool's or an agent's code is about to do, as far as its model loop must know."""
+    """What a tool's or an agent's code is about to do, as far as its session must know."""
 
     USES_JOURNAL = enum.auto()  # so from here on it may be run again from its start
     ASKS = enum.auto()  # likewise, until it goes on
     WAITS = enum.auto()  # so it may be unloaded
+    ENDS_STEP = enum.auto()  # which a replay skips, with what it has assigned
     GOES_ON = enum.auto()
 
 
@@ -201,7 +208,7 @@ listeners: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=()
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    token = listeners.set((listener, *listeners.get()))
+    token = listeners.set((*listeners.get(), listener))
     try:
         yield
     finally:
@@ -209,5 +216,6 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 async def announce(moment: Moment) -> None:
+    """The outermost listener hears first."""
     for listener in listeners.get():
         await listener(moment)

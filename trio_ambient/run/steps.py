@@ -24,7 +24,7 @@ from ..errors import (
 from ..queue.journal import DONE, STARTED, STEP, Entry
 from ..values import NotAValue, canonical, checked_size, from_json, return_type, seconds, to_json
 from .calls import Call, digest_of
-from .parts import new_part
+from .parts import Moment, announce, new_part
 from .retry import Retry
 from .steering import steering_error
 
@@ -150,6 +150,9 @@ async def _perform(
         except NotAValue as error:
             # The work is done, so to try again would only repeat it.
             raise advise_retry(error, permanent=True) from None
+        # State that cannot be stored fails the turn's next event, and not the work that is done.
+        with suppress(Exception):
+            await announce(Moment.ENDS_STEP)
         call.complete(text)
 
     async def once_despite_cancel() -> None:

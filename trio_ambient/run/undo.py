@@ -9,7 +9,6 @@ import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from itertools import accumulate
 from typing import TYPE_CHECKING, NoReturn
 
 import attrs
@@ -31,7 +30,7 @@ from ..queue.journal import (
 )
 from ..queue.states import Ending, Outcome
 from .calls import STALL_SECONDS
-from .parts import Activity, Part, current_part, new_part
+from .parts import Activity, Part, current_part, new_part, paths_down_to
 from .steps import StepOptions, id_of, in_time, value_of, with_retries
 from .waits import Wait
 
@@ -59,8 +58,12 @@ class UndoSearch:
         self.found: dict[str, StepOptions] = {}
         self.is_over = trio.Event()
         self.has_stopped_a_task = False
+        # Each is told the path of a part that has had something undone. A turn adds itself.
+        self.listeners: list[Callable[[str], Awaitable[None]]] = []
         self._wanted = wanted
-        self._counts = Counter(path for each in wanted.values() for path in _up_from(each.scope))
+        self._counts = Counter(
+            path for each in wanted.values() for path in paths_down_to(each.scope)
+        )
         self._nursery = nursery
         self._under_way: dict[str, trio.Event] = {}  # the parts that may yet name one, by path
 
@@ -82,7 +85,7 @@ class UndoSearch:
 
     async def came_to(self, entry: Entry, options: StepOptions) -> None:
         if self._wanted.pop(entry.key, None) is not None:
-            self._counts.subtract(_up_from(entry.scope))
+            self._counts.subtract(paths_down_to(entry.scope))
             if options.undo is not None:
                 self.found[entry.key] = options
         await self._stand_if_through()
@@ -131,17 +134,15 @@ async def forget_undone_parts(run: "Run") -> None:
     await run._journal.commit()()
 
 
-def _note_undone_part(run: "Run", path: str) -> None:
-    if path:
+async def _note_undone_part(run: "Run", path: str) -> None:
+    if path and run._search is not None:
+        for listener in run._search.listeners:
+            await listener(path)
         run._journal.put(Entry(f"undone {path}", UNDONE_PART, status=DONE, scope=path))
 
 
 def _current_path() -> str:
     return part.path if (part := current_part()) else ""
-
-
-def _up_from(path: str) -> list[str]:
-    return list(accumulate(path.split(">"), lambda above, name: f"{above}>{name}"))
 
 
 async def undo_steps(run: "Run", work: Callable[["Run"], Awaitable[object]]) -> Ending:
@@ -157,7 +158,8 @@ async def undo_steps(run: "Run", work: Callable[["Run"], Awaitable[object]]) -> 
     not_undone = []
     async with open_plain_nursery() as nursery:
         search = run._search = UndoSearch(wanted, nursery)
-        if wanted:
+        # A part whose child is undone has no undo to name, but its session must hear of that.
+        if wanted or any(_scope_of(run, entry) for entry in entries if entry.kind == CHILD):
             # Its tasks stand still without being idle, so they must have no say over the slot.
             activity = Activity(attrs.evolve(run._attempt, slot=None), None)
             search.start(Part(activity, None, "", None), partial(work, run))
@@ -170,6 +172,10 @@ async def undo_steps(run: "Run", work: Callable[["Run"], Awaitable[object]]) -> 
                 not_undone.append(f"step {entry.name!r}: {why}"[:1000])
         nursery.cancel_scope.cancel()
     return Ending(Outcome.COMPLETED, not_undone=not_undone)
+
+
+def _scope_of(run: "Run", child: Entry) -> str:
+    return run._journal.entries[call_of(child.key)[0]].scope
 
 
 def _place_of(run: "Run", entry: Entry) -> tuple[float, int]:
@@ -216,8 +222,8 @@ async def _undo_step(run: "Run", step: Entry, options: StepOptions | None) -> st
     error = await with_retries(once, options.retry)
     entry = entry._replace(status=DONE, order=journal.next_order(), finished_at=now())
     if error is None:
+        await _note_undone_part(run, step.scope)
         journal.put(step._replace(undone=True))
-        _note_undone_part(run, step.scope)
     else:
         kind, _, message = describe_error(error).partition(": ")
         entry = entry._replace(status=FAILED, error_type=kind, error=message[:8000])
@@ -229,7 +235,7 @@ async def _undo_step(run: "Run", step: Entry, options: StepOptions | None) -> st
 async def _undo_child(run: "Run", child: Entry) -> None:
     key = call_of(child.key)[0]
     children, waits = run._journal.children[key], run._waits
-    _note_undone_part(run, run._journal.entries[key].scope)
+    await _note_undone_part(run, _scope_of(run, child))
     await run._journal.commit(Changes(undo=[child.key]))()
     await waits.wait(
         Wait("undo", came_at=lambda _: None if children.open else 0.0, children_of=key)

@@ -1,6 +1,6 @@
 """``ctx.state``: a session's state, plus the changes that have not been stored yet."""
 
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 import attrs
@@ -14,10 +14,7 @@ _REMOVED: Any = object()
 class State(MutableMapping[str, Any]):
     """Assignments and deletions ride on the next stored event. A change in place is not seen."""
 
-    def __init__(self, session: Session, writer: Callable[[], object] = lambda: None) -> None:
-        """``writer`` tells apart those who share it, such as the branches of a team."""
-        self._writer = writer
-        self._writers: dict[str, object] = {}
+    def __init__(self, session: Session) -> None:
         self._session = session
         self._unsaved: dict[str, Any] = {}
         self._being_saved: set[str] = set()  # keys whose latest value is on its way to storage
@@ -36,7 +33,6 @@ class State(MutableMapping[str, Any]):
             raise TypeError(f"state keys are strings, not {key!r}")
         (self._temporary if key.startswith(TEMP) else self._unsaved)[key] = value
         self._being_saved.discard(key)
-        self._writers[key] = self._writer()
 
     def __delitem__(self, key: str) -> None:
         if key not in self:
@@ -74,13 +70,6 @@ class State(MutableMapping[str, Any]):
         )
         actions = attrs.evolve(event.actions, state_delta=change.state_delta)
         return attrs.evolve(event, actions=actions)
-
-    def discard_unsaved(self) -> None:
-        """An earlier attempt made this writer's changes, and stored them."""
-        writer = self._writer()
-        for key in [key for key in self._unsaved if self._writers[key] == writer]:
-            del self._unsaved[key]
-            self._being_saved.discard(key)
 
     def mark_saved(self) -> None:
         """The event from ``load_onto`` was stored. Keys set again since then stay unsaved."""

@@ -21,7 +21,7 @@ UNEXPLAINED_REFUSAL = "model.request_refused"
 
 _INTERRUPTED = {"error": "the call was interrupted, and may or may not have taken effect"}
 _NOT_APPROVED = {"error": "the call was not run: it was still waiting for approval"}
-_UNDONE = {"error": "the call was undone, because the run failed afterwards: it has no effect now"}
+_UNDONE = {"error": "the call was undone, because its run did not complete: it has no effect now"}
 _PENDING = {"status": "pending"}
 _RESULT_LEFT_OUT = {"error": "the call ran, but its result is left out: it could not be sent"}
 _MESSAGE_LEFT_OUT = Part(text="[A message is left out here: it could not be sent.]")

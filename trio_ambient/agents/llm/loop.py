@@ -15,7 +15,6 @@ from ...run.undo import UndoSearch
 from ..agent import Context
 from ..checkpoint import Checkpoint
 from ..teams.steps import as_output, path_of
-from ..undoing import as_it_was
 from .gate import ApprovalGate
 from .history import BAD_OUTPUT
 from .model import ReplyEnding, ending_of
@@ -84,8 +83,7 @@ class ModelLoop:
 
         async def replay(call: FunctionCall) -> None:
             result = ToolResult(call, args=self._progress.approvals().edited_args.get(call.id))
-            ctx = as_it_was(self._ctx, step.called_at[call.id] + 1, below="")
-            await run_tool(ctx, self._tools, result)
+            await run_tool(self._ctx, self._tools, result)
 
         step = self._progress.step(self._path)
         calls = {call.id: call for call in step.all_calls if call.id}

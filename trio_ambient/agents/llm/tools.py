@@ -83,7 +83,7 @@ class ToolContext(Context):
 
     @property
     def state(self) -> MutableMapping[str, Any]:
-        return state_for_this_thread(self._turn.state)
+        return state_for_this_thread(self._turn.replayed_state)
 
     def escalate(self) -> None:
         """End the agent's turn, and the nearest loop around it."""

@@ -8,9 +8,8 @@ import trio
 
 from ...events import Event, EventActions, NodeInfo
 from ...run.parts import new_part, undo_search
-from ..agent import Agent, Context, inside_agent
+from ..agent import Agent, Context, inside_agent, run_agent
 from ..progress import StepProgress
-from ..undoing import as_it_was
 
 
 def path_of(ctx: Context) -> str:
@@ -35,20 +34,20 @@ async def run_step(
     step_ctx = attrs.evolve(ctx, agent=agent, branch=branch or ctx.branch, path=path, input=input)
     if (search := undo_search()) is not None:
         if search.wants_any_in(path):
-            await search.replay_parts({path: partial(_replay, step_ctx, step)})
+            await search.replay_parts({path: partial(_replay, step_ctx)})
         return step
     if step.finished or (progress.is_waiting(path) and not step.open_calls):
         return step
     # Long-running calls that an interrupted attempt announced never began to wait.
     step.announced.clear()
     with new_part(path), inside_agent(step_ctx):
-        await agent.run(step_ctx)
+        await run_agent(step_ctx)
         return await _close(step_ctx, path)
 
 
-async def _replay(step_ctx: Context, step: StepProgress) -> None:
-    with inside_agent(ctx := as_it_was(step_ctx, step.first_at, path_of(step_ctx))):
-        await ctx.agent.run(ctx)
+async def _replay(step_ctx: Context) -> None:
+    with inside_agent(step_ctx):
+        await step_ctx.agent.run(step_ctx)
 
 
 async def _close(step_ctx: Context, path: str) -> StepProgress:

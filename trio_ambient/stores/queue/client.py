@@ -67,7 +67,7 @@ class QueueClient:
         limits: PendingLimits,
         due: Due,
         *,
-        has_tenants: bool = False,
+        has_tenants: bool | None = None,
     ) -> list[operations.Accepted]:
         """``Inlet.put``. It waits for room, and through an outage."""
         # A sender holds its payload while it waits, so a thousand of them could exhaust memory.

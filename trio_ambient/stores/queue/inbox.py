@@ -27,7 +27,7 @@ from ..drivers.driver import CHANNEL, Statements, Transaction
 from ..text import name, readable
 from . import operations, settings
 from .changes import Operation, QueueChange, QueueProcedure
-from .rows import QueueName, totals_of
+from .rows import QueueName, equal_run, id_and_payload_in, totals_of
 from .settings import MAX_BACKLOG, MAX_BACKLOG_BYTES
 
 _ROWS_AT_ONCE = 256
@@ -51,14 +51,19 @@ SELECT (SELECT totals FROM ambient_queues WHERE name = ?),
 """
 # An earlier run with the same id, in the queue or still in the inbox. With tenants, only a worker
 # can tell whether that is a duplicate.
-_EARLIER_RUN = """
-CASE WHEN NOT EXISTS (SELECT 1 FROM ambient_queue_settings WHERE name = ? AND has_tenants)
+_HAS_TENANTS = "(SELECT has_tenants FROM ambient_queue_settings WHERE name = ?)"
+_EARLIER_RUN = f"""
+CASE WHEN NOT {_HAS_TENANTS}
 THEN coalesce(
     (SELECT (SELECT id FROM ambient_runs WHERE number = run) FROM ambient_run_triggers
         WHERE id = ? AND source = ? AND queue = ? AND remembered LIMIT 1),
     (SELECT run_id FROM ambient_inbox
         WHERE given_id = ? AND queue || '' = ? AND run_id IS NOT NULL LIMIT 1)
 ) END"""
+_EQUAL_IN_INBOX = """
+SELECT run_id FROM ambient_inbox WHERE given_id = ? AND queue || '' = ? AND run_id IS NOT NULL
+    AND substr(body, 1, CAST(? AS INTEGER)) = ? ORDER BY seq + 0 LIMIT 1
+"""
 
 
 def add_run(
@@ -67,14 +72,15 @@ def add_run(
     """Gives the id of the run that has the trigger."""
     trigger_id = str(run.triggers[0].id)
     details = json.dumps({"id": trigger_id, "priority": run.head_start})
-    [(run_id, *_)] = tx.all(
+    [(run_id, per_tenant, *_)] = tx.all(
         _insert(tx.is_postgres, has_id),
         *(_earlier_run_parameters(queue, trigger_id) if has_id else ()),
         *(run.id, queue.stored, name(trigger_id) if has_id else None, body, run.bytes, details),
         *(due.at and due.at.timestamp(), due.delay),
         *_last_parameters(tx, queue),
     )
-    return str(run_id)
+    # Its row stays, and is found to be a duplicate when it is taken in.
+    return (has_id and per_tenant is None and _equal_run(tx, queue, run, body)) or str(run_id)
 
 
 def add_signal(tx: Statements, queue: QueueName, signal: SignalState) -> None:
@@ -85,12 +91,22 @@ def add_signal(tx: Statements, queue: QueueName, signal: SignalState) -> None:
 
 def has_tenants(tx: Statements, queue: QueueName) -> bool:
     _begin_writing(tx)
-    return settings.has_tenants(tx, queue.stored)
+    return bool(settings.has_tenants(tx, queue.stored))
 
 
-def earlier_run(tx: Statements, queue: QueueName, trigger_id: str) -> str | None:
-    [(run_id,)] = tx.all(f"SELECT {_EARLIER_RUN}", *_earlier_run_parameters(queue, trigger_id))
-    return run_id and str(run_id)
+def earlier_run(tx: Statements, queue: QueueName, run: RunState, body: str) -> str | None:
+    parameters = _earlier_run_parameters(queue, str(run.triggers[0].id))
+    [(run_id,)] = tx.all(f"SELECT {_EARLIER_RUN}", *parameters)
+    return str(run_id) if run_id else _equal_run(tx, queue, run, body)
+
+
+def _equal_run(tx: Statements, queue: QueueName, run: RunState, body: str) -> str | None:
+    """One with the same id and payload is the same tenant's, if there turn out to be tenants."""
+    given_id, start = name(str(run.triggers[0].id)), id_and_payload_in(body)
+    if run_id := equal_run(tx, queue.stored, (given_id, SUBMITTED), start):
+        return run_id
+    rows = tx.all(_EQUAL_IN_INBOX, given_id, queue.stored, len(start), start)
+    return str(rows[0][0]) if rows else None
 
 
 def _earlier_run_parameters(queue: QueueName, trigger_id: str) -> tuple[str, ...]:
@@ -109,12 +125,13 @@ def _insert(is_postgres: bool, may_repeat_a_run: bool) -> str:
     return (
         "INSERT INTO ambient_inbox"
         " (run_id, queue, given_id, body, bytes, details, not_before, sent_at)"
-        f" VALUES ({run_id}, ?, ?, ?, ?, ?, coalesce(?, ? + {now}), {now}) RETURNING run_id{notify}"
+        f" VALUES ({run_id}, ?, ?, ?, ?, ?, coalesce(?, ? + {now}), {now})"
+        f" RETURNING run_id, {_HAS_TENANTS}{notify}"
     )
 
 
 def _last_parameters(tx: Statements, queue: QueueName) -> list[object]:
-    return [queue.topic] if tx.is_postgres else [time.time()] * 2
+    return [queue.stored, queue.topic] if tx.is_postgres else [*[time.time()] * 2, queue.stored]
 
 
 def _begin_writing(tx: Statements) -> None:

@@ -54,14 +54,14 @@ def put(
     limits: PendingLimits,
     due: Due,
     classified: bool,
-    has_tenants: bool = False,
+    has_tenants: bool | None = None,
 ) -> list[Accepted] | Refusal:
     """Accept as many of the first runs as fit, or say why none does."""
     scheduler, now = change.scheduler, change.now
     accept = scheduler.accept if classified else scheduler.accept_unclassified
     if not classified:
         change.table.triggers.unclassified.update(runs)
-        change.table.is_told_of_tenants |= has_tenants
+        change.table.sender_has_tenants = has_tenants
     accepted: list[Accepted] = []
     for run in runs:
         if due is not NOW:

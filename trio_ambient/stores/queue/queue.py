@@ -73,7 +73,7 @@ class StoreQueue(Queue):
     _lease: float = attrs.field(default=10.0, validator=attrs.validators.gt(0))
     _max_pending: float = math.inf
     _max_pending_bytes: int = MAX_BACKLOG_BYTES
-    _has_tenants: bool = False  # as far as we know without asking the store
+    _has_tenants: bool | None = None  # if we know without asking the store
     _program: Program | None = None  # set if nobody chose the name, so another's may be the same
     _app_name: str | None = None  # see `QueueSettings`
 
@@ -124,7 +124,7 @@ class StoreQueue(Queue):
         owner: object = None,
     ) -> None:
         """Send a signal, as ``AmbientAgent.signal`` does, whether or not any worker is up."""
-        needs_tenant = tenant is None and await self._read(has_tenants, text.name(self.name))
+        needs_tenant = tenant is None and bool(await self._read(has_tenants, text.name(self.name)))
         await send_signal(self, checked_signal(name, payload, id, tenant, needs_tenant, owner))
 
     @property
@@ -288,8 +288,8 @@ class StoreQueue(Queue):
             self, max_pending=runs or math.inf, max_pending_bytes=size or MAX_BACKLOG_BYTES
         )
 
-    def _with_tenants(self) -> "StoreQueue":
-        return attrs.evolve(self, has_tenants=True)
+    def _with_tenants(self, has_tenants: bool) -> "StoreQueue":
+        return attrs.evolve(self, has_tenants=has_tenants)
 
     def _named_after(self, handler: object) -> "StoreQueue":
         return attrs.evolve(self, program=Program.of(handler))

@@ -17,7 +17,7 @@ from ...queue.payloads import Unreadable
 from ...queue.states import Parent, RunState
 from ...queue.table import Totals
 from ...queue.transitions import key_queues_of
-from ..drivers.driver import Answer, Row, Transaction, overwrite
+from ..drivers.driver import Answer, Row, Statements, Transaction, overwrite
 from ..text import name, number, to_json
 
 
@@ -274,6 +274,11 @@ SELECT id, source, (SELECT id {_OF_ITS_RUN}),
 FROM ambient_run_triggers $indexed_by_ambient_run_triggers_id
 WHERE id = ? AND source = ? AND queue = ? AND remembered
 """
+_EQUAL_RUN = f"""
+SELECT (SELECT id {_OF_ITS_RUN}) FROM ambient_run_triggers
+WHERE id = ? AND source = ? AND queue = ? AND remembered
+    AND substr(body, 1, CAST(? AS INTEGER)) = ? LIMIT 1
+"""
 _TRIGGER_COLUMNS = ("run", "position", "queue", "source", "id", "remembered", "body")
 _MOVE = "UPDATE ambient_run_triggers SET run = ?, position = ?, former_run = ? WHERE run = ?"
 _SET_REMEMBERED = "UPDATE ambient_run_triggers SET remembered = ? WHERE run = ?"
@@ -282,10 +287,10 @@ _SET_REMEMBERED = "UPDATE ambient_run_triggers SET remembered = ? WHERE run = ?"
 class TriggerRows:
     """One transaction's view of a queue's triggers: which ids are known, and which runs have each.
 
-    With ``per_tenant``, an id is each tenant's own.
+    With ``per_tenant``, an id is each tenant's own. That gives ``None`` if nobody knows yet.
     """
 
-    def __init__(self, tx: Transaction, queue: str, per_tenant: Callable[[], bool]) -> None:
+    def __init__(self, tx: Transaction, queue: str, per_tenant: Callable[[], bool | None]) -> None:
         self._tx = tx
         self._queue = queue
         self._per_tenant = per_tenant
@@ -304,8 +309,11 @@ class TriggerRows:
 
     def original_of(self, run: RunState) -> str | None:
         runs = self._originals[self._offered[run][0]]
-        if not (runs and self._per_tenant()):
+        if not runs or (per_tenant := self._per_tenant()) is False:
             return next(iter(runs), None)
+        if per_tenant is None:
+            run.may_repeat = True
+            return self._equal_to(run)
         return _first_of_tenant(runs, run) if run not in self.unclassified else None
 
     def originals_of_classified(self, runs: Sequence[RunState]) -> list[str | None]:
@@ -373,6 +381,13 @@ class TriggerRows:
             emptied = [old.number for _, _, old in self._moved]
             self._tx.run("DELETE FROM ambient_runs WHERE number $in_list", emptied)
 
+    def _equal_to(self, run: RunState) -> str | None:
+        """An earlier run with the same id and payload, which therefore has the same tenant."""
+        identity, body = self._offered[run]
+        start = id_and_payload_in(body)
+        added = (each.id for each, _, _, its_body in self._added if its_body.startswith(start))
+        return equal_run(self._tx, self._queue, identity, start) or next(added, None)
+
     def _look_up(self, identities: set[Identity]) -> Callable[[], None]:
         wanted = identities - self._originals.keys()
         self._originals.update((identity, {}) for identity in wanted)
@@ -383,6 +398,16 @@ class TriggerRows:
                 self._originals[id, source][run_id] = tenant
 
         return read
+
+
+def id_and_payload_in(body: str) -> str:
+    """The start of a submitted trigger's JSON, which is the same whenever it is submitted."""
+    return "".join(body.rpartition('"principal"')[:2])
+
+
+def equal_run(tx: Statements, queue: str, identity: Identity, start: str) -> str | None:
+    rows = tx.all(_EQUAL_RUN, *identity, queue, len(start), start)
+    return str(rows[0][0]) if rows else None
 
 
 def _identity_of(run: RunState) -> Identity:

@@ -27,7 +27,7 @@ class QueueSettings(NamedTuple):
     # For clients.
     max_pending: int = MAX_BACKLOG
     max_pending_bytes: int = MAX_BACKLOG_BYTES
-    has_tenants: bool = False
+    has_tenants: bool | None = None
     app_name: str | None = None  # of its agent's sessions, as a stored name: for erasures
 
 
@@ -40,10 +40,10 @@ def record(tx: Transaction, queue: QueueName, settings: QueueSettings) -> None:
     )
 
 
-def has_tenants(tx: Statements, queue: str) -> bool:
-    return bool(
-        tx.all("SELECT 1 FROM ambient_queue_settings WHERE name = ? AND has_tenants", queue)
-    )
+def has_tenants(tx: Statements, queue: str) -> bool | None:
+    """``None`` until its first worker has started."""
+    rows = tx.all("SELECT has_tenants FROM ambient_queue_settings WHERE name = ?", queue)
+    return None if not rows or rows[0][0] is None else bool(rows[0][0])
 
 
 @attrs.define(eq=False)

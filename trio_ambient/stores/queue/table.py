@@ -95,7 +95,7 @@ class SqlTable:
     ) -> None:
         self._tx = tx
         self._queue = queue
-        self.is_told_of_tenants = False  # by a sender, before any worker has recorded it
+        self.sender_has_tenants: bool | None = None  # of the runs that are being put, if it knows
         self._knows_flow = flow is not None
         self._flow = flow = flow or NO_FLOW
         self._page = page = starts or 1
@@ -175,7 +175,7 @@ class SqlTable:
     def originals_of_classified(self, runs: Sequence[RunState]) -> dict[str, str | None]:
         """With tenants, only now can we tell whether an incoming run repeats an id."""
         if self._flow.tenants is None:
-            return {}
+            runs = [run for run in runs if run.may_repeat]
         originals = self.triggers.originals_of_classified(runs)
         return {run.id: original for run, original in zip(runs, originals, strict=True)}
 
@@ -341,10 +341,11 @@ class SqlTable:
 
     # What follows reads rows.
 
-    def _has_tenants(self) -> bool:
+    def _has_tenants(self) -> bool | None:
         if self._knows_flow:
             return self._flow.tenants is not None
-        return self.is_told_of_tenants or has_tenants(self._tx, self._queue)
+        recorded = has_tenants(self._tx, self._queue)
+        return self.sender_has_tenants if recorded is None else self.sender_has_tenants or recorded
 
     def _adopt(self, row: Row) -> RunState:
         """One object for each run, however it was found."""

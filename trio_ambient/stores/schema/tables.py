@@ -23,7 +23,8 @@ CREATE TABLE IF NOT EXISTS ambient_queue_settings (
     retention DOUBLE PRECISION NOT NULL,
     max_pending BIGINT NOT NULL,
     max_pending_bytes BIGINT NOT NULL,
-    has_tenants BOOLEAN NOT NULL,
+    -- NULL until a worker has said.
+    has_tenants BOOLEAN,
     app_name $name,
     seen_at DOUBLE PRECISION NOT NULL
 );
