@@ -69,8 +69,9 @@ def ask(tmp_path):
 
 
 def test_submit_show_and_cancel_take_ids(ask):
-    run = ask("submit", "q", '{"a": "\\u001b[2J"}', "--delay", "60", "--id", "1").strip()
-    assert json.loads(ask("submit", "q", "--id", "1", "--json")) == {"run": run}
+    submit = ("submit", "q", '{"a": "\\u001b[2J"}', "--id", "1")
+    run = ask(*submit, "--delay", "60").strip()
+    assert json.loads(ask(*submit, "--json")) == {"run": run}
     shown = ask("show", run)
     assert "waiting_for: put off until" in shown
     assert "session_id" not in shown and "\x1b" not in shown

@@ -9,7 +9,6 @@ from tests.journal.system import System
 from trio_ambient import (
     AmbientAgent,
     Batch,
-    Client,
     Defer,
     LlmAgent,
     Retry,
@@ -18,6 +17,7 @@ from trio_ambient import (
     current_run,
     open_store,
 )
+from trio_ambient.client import Client
 from trio_ambient.testing import ScriptedModel
 
 

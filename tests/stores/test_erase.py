@@ -75,7 +75,8 @@ async def status_is(handle, status):
 
 async def desk(ctx):
     name, what, run = who(ctx.trigger), ctx.trigger.payload["do"], current_run()
-    heard = [event.content_text() for event in ctx.session.events], dict(ctx.state)
+    texts = [event.content_text() for event in ctx.session.events]
+    heard = (texts, dict(ctx.state)) if what == "listen" else None
     ctx.state["last"] = ctx.state[f"user:{name}"] = f"{name} " * 3000  # more than a page of a file
 
     async def note(value):
@@ -92,7 +93,7 @@ async def desk(ctx):
         await run.ask(f"{name}?")
     if what == "hang":
         await trio.sleep_forever()
-    return Event(output={"for": name, "heard": heard if what == "listen" else None})
+    return Event(output={"for": name, "heard": heard})
 
 
 LABELS = {

@@ -36,7 +36,7 @@ async def test_a_bare_queue_s_runs_meet_the_workers_flow_control(location):
     async with open_store(location) as store:
         queue = store.queue("q")
         first, unwanted, _, second = [await queue.submit(p) for p in ("a1", "no", "b1", "a2")]
-        assert (await queue.submit("a3", id="1")).id == (await queue.submit("a4", id="1")).id
+        assert (await queue.submit("a3", id="1")).id == (await queue.submit("a3", id="1")).id
         assert await reason_of(first) == "slot"
         async with replica(location, join, **options):
             with trio.fail_after(20):

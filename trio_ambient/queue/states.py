@@ -122,7 +122,6 @@ class RunState:
     is_answer: bool = False  # it answers a long-running call, so flow control never drops it
     has_computed_priority: bool = False  # `head_start` is not one that `submit` was given
     is_mislabelled: bool = False  # the options changed while it was running
-    may_repeat: bool = False  # it came with a known id, before anyone knew if there are tenants
     unclassified: bool = False  # one of those functions raised: `note` has the error
 
     position: int | None = None  # its place in its key's and its session's line, while in them

@@ -312,7 +312,6 @@ class TriggerRows:
         if not runs or (per_tenant := self._per_tenant()) is False:
             return next(iter(runs), None)
         if per_tenant is None:
-            run.may_repeat = True
             return self._equal_to(run)
         return _first_of_tenant(runs, run) if run not in self.unclassified else None
 

@@ -173,9 +173,7 @@ class SqlTable:
             self._loaded.pop(number, None)
 
     def originals_of_classified(self, runs: Sequence[RunState]) -> dict[str, str | None]:
-        """With tenants, only now can we tell whether an incoming run repeats an id."""
-        if self._flow.tenants is None:
-            runs = [run for run in runs if run.may_repeat]
+        """An id is each tenant's own, so only now can we be sure if an incoming run repeats one."""
         originals = self.triggers.originals_of_classified(runs)
         return {run.id: original for run, original in zip(runs, originals, strict=True)}
 
