@@ -1,13 +1,14 @@
 """``Agent`` and the ``Context`` that it runs in. Each refers to the other, so they share a file."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, MutableMapping
 from contextvars import ContextVar
 from typing import Any
 
 import attrs
+import trio
 
+from .._context import Setting
 from .._nursery import leaves
 from ..errors import Defer
 from ..events import Content, Event, NodeInfo, TriggerEvent
@@ -70,6 +71,7 @@ class Context:
         """
         run, turn = run_under_way(), self._turn
         if run is not None and run._is_repeating() and self._is_replayed(run):
+            await trio.lowlevel.checkpoint()
             await turn.pass_on(self._stamped(item))
         else:
             await turn.publish(self._stamped(item))
@@ -89,13 +91,8 @@ current_context: ContextVar[Context | None] = ContextVar("current_context", defa
 """The running agent's context, for code that is not passed one, such as ``Run.ask``."""
 
 
-@contextmanager
-def inside_agent(ctx: Context) -> Iterator[None]:
-    token = current_context.set(ctx)
-    try:
-        yield
-    finally:
-        current_context.reset(token)
+def inside_agent(ctx: Context) -> Setting[Context | None]:
+    return Setting(current_context, ctx)
 
 
 async def run_agent(ctx: Context) -> None:

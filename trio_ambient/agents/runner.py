@@ -8,6 +8,7 @@ from typing import Protocol
 
 import trio
 
+from .._context import Setting
 from .._nursery import open_plain_nursery
 from ..errors import AmbientError, Defer
 from ..events import Content, Event, TriggerEvent
@@ -103,7 +104,13 @@ class Runner:
 
     async def discard_session(self, user_id: str, session_id: str) -> None:
         """Delete a per-trigger session, unless the service expires those itself."""
-        if not getattr(self.sessions, "expires_per_trigger_sessions", False):
+        await trio.lowlevel.checkpoint()
+        await self._discard(user_id, session_id)
+
+    async def _discard(self, user_id: str, session_id: str) -> None:
+        if type(self.sessions) is InMemorySessionService:
+            self.sessions._delete_nowait((self.app_name, user_id, session_id))
+        elif not getattr(self.sessions, "expires_per_trigger_sessions", False):
             await self.sessions.delete(self.app_name, user_id, session_id)
 
     def _offer_sessions(self, sessions: SessionService) -> None:
@@ -176,16 +183,17 @@ class Runner:
                 await note_what_was_undone(ctx, run)
             if run is not None and run._search is not None:
                 run._search.listeners.append(partial(note_undone_calls, ctx))
-            token = on_question.set(record_question)
             try:
-                with inside_agent(ctx), listening(partial(_record_state, ctx)):
+                with (
+                    inside_agent(ctx),
+                    Setting(on_question, record_question),
+                    listening(partial(_record_state, ctx)),
+                ):
                     await run_agent(ctx)
             except Exception as error:
                 if state.has_unsaved and isinstance(steering_error([error]), Defer):
                     await ctx.emit(Event())
                 raise
-            finally:
-                on_question.reset(token)
             if state.has_unsaved:
                 await ctx.emit(Event())
 

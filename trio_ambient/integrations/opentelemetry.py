@@ -12,6 +12,7 @@ from functools import partial
 import attrs
 import trio
 
+from .._context import Setting
 from .._nursery import unwrap
 from ..agents.tracing import Annotate, Attributes, current_tracer
 from ..ambient import AmbientAgent
@@ -120,12 +121,11 @@ def _run_span(tracer: trace.Tracer, name: str, run: Run) -> Iterator[None]:
         parent = trace.set_span_in_context(trace.NonRecordingSpan(senders[0]), parent)
     parent_id = senders[0].span_id if senders else None
     links = [trace.Link(cause) for cause in _causes(run) if cause.span_id != parent_id]
-    token = current_tracer.set(partial(_span, tracer))
-    try:
-        with _span(tracer, f"invoke_agent {name}", attributes, parent, links):
-            yield
-    finally:
-        current_tracer.reset(token)
+    with (
+        Setting(current_tracer, partial(_span, tracer)),
+        _span(tracer, f"invoke_agent {name}", attributes, parent, links),
+    ):
+        yield
 
 
 def _current_traceparent() -> str | None:

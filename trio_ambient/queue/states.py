@@ -330,7 +330,9 @@ def size_in_memory(value: object) -> int:
         elif id(item) not in seen:
             seen.add(id(item))
             size += getsizeof(item)
-            found += item
             if isinstance(item, dict):
+                size += sum(map(getsizeof, item))
                 found += item.values()
+            else:
+                found += item
     return size

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Self
 
 import trio
 
+from .._context import Setting
 from .._nursery import leaves
 from ..errors import Defer
 from ..queue.interface import Attempt
@@ -206,13 +207,8 @@ Listener = Callable[[Moment], Awaitable[None]]
 listeners: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=())
 
 
-@contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    token = listeners.set((*listeners.get(), listener))
-    try:
-        yield
-    finally:
-        listeners.reset(token)
+def listening(listener: Listener) -> Setting[tuple[Listener, ...]]:
+    return Setting(listeners, (*listeners.get(), listener))
 
 
 async def announce(moment: Moment) -> None:

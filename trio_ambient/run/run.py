@@ -146,19 +146,23 @@ class Run:
 
         If cancelled, it was not sent to the outputs.
         """
+        if not await self._pass_on(item):
+            await trio.lowlevel.checkpoint()
+
+    async def _pass_on(self, item: Event | str) -> bool:
+        """``emit``, which is a checkpoint only if it has outputs to send to. Says if it had."""
         event = item
         if not isinstance(event, Event) or not (event.author and event.invocation_id):
             event = as_event(item, self._host.name, self.id, None)
         if not event.partial:
             self._note_answer(event)
-        if is_new := not self._is_repeating():
-            offer(self.id, event)
-        if is_new and self._host.outputs.wanted:
-            await self._host.outputs.send(
-                RunOutput(self.trigger, event, None, self.attempt, None, self.id)
-            )
-        else:
-            await trio.lowlevel.checkpoint()
+        if self._is_repeating():
+            return False
+        offer(self.id, event)
+        if is_wanted := self._host.outputs.wanted:
+            output = RunOutput(self.trigger, event, None, self.attempt, None, self.id)
+            await self._host.outputs.send(output)
+        return is_wanted
 
     async def submit(
         self,

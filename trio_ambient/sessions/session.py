@@ -144,8 +144,11 @@ class InMemorySessionService:
 
     async def delete(self, app_name: str, user_id: str, session_id: str) -> None:
         await checkpoint()
-        self._events.pop((app_name, user_id, session_id), None)
-        self._states.pop((app_name, user_id, session_id), None)
+        self._delete_nowait((app_name, user_id, session_id))
+
+    def _delete_nowait(self, address: Owner) -> None:
+        self._events.pop(address, None)
+        self._states.pop(address, None)
 
     async def _begin_own_session(self, address: Owner, message: Event) -> Session | None:
         """For ``Runner``: ``create`` and ``append`` as one, if the session is new."""

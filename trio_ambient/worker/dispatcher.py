@@ -109,6 +109,7 @@ class Dispatcher:
         self._context = context  # every attempt starts from a copy of this
         self._waiting_for_slot = trio.CancelScope()
         self._looking = 0  # slots that have ended an attempt, and look for the next
+        self._latest_to_start: _Slot | None = None
 
     async def run(self) -> None:
         """Return when no work is left and every run has ended. Cancelling cancels every run."""
@@ -163,12 +164,14 @@ class Dispatcher:
         task, clock = trio.lowlevel.current_task(), trio.lowlevel.current_clock().current_time
         in_a_row, give_way_at = 0, clock() + _SECONDS_IN_A_ROW
         while attempt is not None:
-            attempt.slot = slot
+            attempt.slot = self._latest_to_start = slot
             is_task_sound = await self._attempts.perform(attempt, task)
             is_wanted = self._is_shared or self._slots.returning  # others may be waiting for it
             if is_wanted or not (is_task_sound and slot.is_held) or self._gate.paused:
                 return
             in_a_row += 1
+            if self._latest_to_start is not slot:  # so that attempt itself gave way
+                in_a_row, give_way_at = 0, clock() + _SECONDS_IN_A_ROW
             is_early = in_a_row < _RUNS_IN_A_ROW and clock() < give_way_at
             may_go_on = is_early and _is_unchanged(task.context, self._context)
             if may_go_on and (attempt := self._consumer.claim_nowait()):

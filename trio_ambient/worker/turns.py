@@ -17,7 +17,7 @@ import attrs
 import trio
 
 from .._callbacks import check_not_async
-from ..agents import AgentInvoker
+from ..agents import AgentInvoker, Runner
 from ..agents.driver import drive
 from ..agents.turn import current_batch
 from ..errors import Defer
@@ -162,7 +162,10 @@ class Invocations:
         self._invoker = invoker
         self._config = config
         self._batched = batched
-        self._discard = getattr(invoker, "discard_session", None)
+        # A Runner's `emit` is a checkpoint already. Each further one would cost every run a turn of
+        # Trio's scheduler.
+        self._is_runner = type(invoker) is Runner
+        self._discard = getattr(invoker, "_discard" if self._is_runner else "discard_session", None)
         self._attempts = retry.attempts if retry else 1
         self._idle_sessions: OrderedDict[_Session, None] = OrderedDict()
         self._busy_sessions = 0
@@ -205,7 +208,7 @@ class Invocations:
         await self._invoker.invoke(
             *session,
             self._message_of(run.triggers),
-            emit=run.emit,
+            emit=run._pass_on if self._is_runner else run.emit,
             trigger=run.trigger,
             invocation_id=run.id,
         )

@@ -215,7 +215,7 @@ class MemoryConsumer(Consumer):
         if ending.outcome == "cancelled" and ending.note is None and run.ending is None:
             run.stop = run.stop or SHUTDOWN  # not requeued, since memory outlives no restart
         self.scheduler.finish_attempt(run, ending, now := self.now())
-        self._pacer.note_ending(now)
+        self._pacer.note_ending(now, self._totals)
         self.changed()
 
     def note_success(self, source: str) -> None:
