@@ -17,9 +17,9 @@ from .attempts import Attempts
 MAX_IDLE = 10_000
 """How many of a worker's attempts may wait without a slot. Past that, each keeps its own."""
 
-# A sender that submits in a loop adds a run in each of Trio's turns, before or after a slot looks.
-# With one look, most of those runs need new tasks, which is a quarter of their whole cost.
-_LOOKS = 2
+# A sender in a loop adds a run in each of Trio's turns, before or after a slot looks, and a channel
+# adds two in every other turn. With fewer looks most need new tasks, a quarter of their whole cost.
+_LOOKS = 3
 # One turn can take in a request from every connection. If a slot gave way after each run, however
 # quick, the queue would fill and every trigger would wait behind it.
 _RUNS_IN_A_ROW, _SECONDS_IN_A_ROW = 32, 0.002
