@@ -53,6 +53,8 @@ logger = logging.getLogger("trio_ambient.stores")
 
 _SETTLE_SECONDS = 1.0
 _REFUSED_SECONDS = 1.0
+# For runs that were claimed ahead. They are quick, so a few slots may get through them all.
+_NEW_SLOTS_AT_ONCE = 2
 _COUNTED_AS = {Outcome.COMPLETED: COMPLETED, Outcome.FAILED: DEAD, Outcome.CANCELLED: CANCELLED}
 
 
@@ -171,7 +173,7 @@ class StoreConsumer(Consumer):
                     return 0
                 await self._dispatcher.park()
             elif ahead.ready and not self._wanted:
-                return len(ahead.ready)
+                return min(len(ahead.ready), _NEW_SLOTS_AT_ONCE)
             elif self._sources_ended and not self._wanted and self._is_empty():
                 return 0
             elif ahead.is_on:
