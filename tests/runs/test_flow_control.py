@@ -187,3 +187,18 @@ async def test_requests_wait_for_quick_runs_to_end_but_not_for_slow_ones(start):
         assert world.ambient.statistics().accepted == 51
         await world.wait(0.02)
         assert world.ambient.statistics().accepted == 53
+
+
+@pytest.mark.parametrize("location_or_none", [None])
+async def test_a_long_queue_of_quick_runs_shrinks_while_requests_keep_coming(start):
+    async with start(can_refuse=True) as world, trio.open_nursery() as nursery:
+        await world.ambient.submit_many(range(80))
+        await world.settle()
+        await world.finish(0)
+        for number in range(30):
+            nursery.start_soon(world.source.send, f"request {number}")
+        await world.settle()
+        for number in range(1, 21):
+            await world.finish(number)
+        assert world.ambient.statistics().accepted == 80 + 15
+        await world.wait(0.02)

@@ -1,8 +1,12 @@
+import pytest
 import trio
+import trio.testing
 
 from tests.harness import first_letter, running
 from trio_ambient import (
     AmbientAgent,
+    Content,
+    Event,
     FunctionAgent,
     Retry,
     Runner,
@@ -10,6 +14,7 @@ from trio_ambient import (
     TriggerSessionPolicy,
     current_run,
 )
+from trio_ambient.testing import run_once
 
 
 async def two_steps(ctx):
@@ -95,3 +100,14 @@ async def test_a_session_that_waits_for_its_retry_is_spared(autojump_clock):
     policy = TriggerSessionPolicy.per_trigger(keep=2)
     found = await sessions_after(range(20), fn, retry=Retry(2), session_policy=policy, prompt="go")
     assert ["go", "attempt 1", "attempt 2"] in found.values()
+
+
+@pytest.mark.parametrize("partial", [False, True])
+async def test_an_agents_emit_in_a_run_is_a_checkpoint(partial):
+    async def speak(ctx):
+        with trio.testing.assert_checkpoints():
+            await ctx.emit(Event(content=Content.from_text("hello"), partial=partial))
+        return "done"
+
+    ambient = AmbientAgent.from_agent(FunctionAgent("speaker", speak))
+    assert await run_once(ambient, None) == "done"
