@@ -472,3 +472,32 @@ async def test_a_later_turn_is_told_of_the_calls_that_a_cancel_undid(system, boo
         await system.result_of(await ambient.submit("what is booked?"))
     assert log[-1] == "undo a"
     assert "was undone" in responses_in(agent.model.requests[-1])[0]["error"]
+
+
+@pytest.mark.parametrize("charged_by", ["step", "child"])
+async def test_a_later_turn_is_told_of_a_call_whose_undo_failed(system, charged_by):
+    log = Log()
+
+    async def refuse(charge):
+        raise OSError("the refund was refused")
+
+    async def desk(trigger):
+        return await current_run().step("charge", log.do, "charge", undo=refuse)
+
+    async def book(what: str):
+        """Book something."""
+        if what == "wait":
+            return await current_run().wait_for("go")
+        await (desk(None) if charged_by == "step" else current_run().call("pay", what, to=other))
+        return await booking_tool(log)(what)
+
+    agent = clerk(book, calls("a"), calls("wait"), "it is still paid")
+    async with system:
+        other = await system.start(desk)
+        ambient = await system.start(agent, session="shared")
+        handle = await ambient.submit("book")
+        await system.wait(5)
+        await handle.cancel()
+        assert len((await system.end_of(handle)).not_undone) == 1
+        await system.result_of(await ambient.submit("what is booked?"))
+    assert "undoing the call failed" in responses_in(agent.model.requests[-1])[0]["error"]

@@ -211,3 +211,90 @@ async def test_a_deploy_that_reads_less_before_a_wait_loses_nothing_after_it(sto
         await stored.stop(old)
         await stored.start(agent(reads=0))
         assert await stored.result_of(handle) == "{'n': 2}"
+
+
+@pytest.mark.parametrize("kind", ["in place", "equal"])
+async def test_a_change_by_a_step_is_read_alike_in_a_replay(system, kind):
+    log = Log()
+
+    async def prepare(ctx):
+        ctx.state["value"] = ["old"] if kind == "in place" else 1
+
+    async def work(ctx):
+        async def change():
+            if kind == "in place":
+                ctx.state["value"].append("new")
+            ctx.state["value"] = ctx.state["value"] if kind == "in place" else True
+
+        assert ctx.state["value"]
+        await current_run().step("change", change)
+        seen = repr(ctx.state["value"])
+        await current_run().sleep("pause", 10)
+        log.append(seen)
+
+    await final_state(system, FunctionAgent("prepare", prepare), FunctionAgent("work", work))
+    assert log == ["['old', 'new']" if kind == "in place" else "True"]
+
+
+async def test_a_retried_dead_letter_keeps_the_number_that_it_took(stored):
+    log = Log()
+
+    async def work(ctx):
+        await current_run().step("charge", log.do, add_one(ctx, "app:invoice"))
+        await current_run().step("mail", log.fail, "mail", 2)
+        return f"{ctx.state['app:invoice']}"
+
+    async with stored:
+        ambient = await stored.start(FunctionAgent("work", work))
+        handle = await ambient.submit(None)
+        for _ in range(2):
+            await stored.store.retry((await stored.end_of(handle)).number)
+        assert await stored.result_of(handle) == "1"
+    assert log == [1, "mail", "mail", "mail"]
+
+
+async def test_a_step_that_is_cancelled_as_it_returns_is_kept_with_its_state(system):
+    async def work(ctx):
+        async def count():
+            add_one(ctx)
+            scope.cancel()
+
+        with trio.CancelScope() as scope:
+            await current_run().step("count", count)
+        return f"{ctx.session.state}"
+
+    async with system:
+        handle = await (await system.start(FunctionAgent("work", work))).submit(None)
+        assert await system.result_of(handle) == "{'n': 1}"
+        assert [step.status for step in await handle.steps()] == ["completed"]
+
+
+async def test_what_tools_read_is_stored_once_and_shown_to_no_reader(system):
+    sessions, shown = [], []
+
+    async def look_up(ctx):
+        sessions.append(ctx.session)
+        await trio.sleep(len(sessions) / 10)
+        await current_run().step("note", Log().do, len(ctx.state["app:catalog"]))
+
+    async def work(ctx):
+        if ctx.trigger.payload == "fill":
+            ctx.state["app:catalog"] = "tea and jam"
+        else:
+            await as_tool(look_up, times=5).run(ctx)
+
+    async def read(handle):
+        async with handle.events() as events:
+            shown.append([event async for event in events])
+
+    async with system:
+        ambient = await system.start(FunctionAgent("work", work))
+        await system.end_of(await ambient.submit("fill"))
+        system.start_soon(read, handle := await ambient.submit("look"))
+        await system.end_of(handle)
+        system.start_soon(read, handle)
+        await system.wait(2)
+    live, afterwards = shown
+    assert [e.id for e in live if not e.partial] == [e.id for e in afterwards]
+    assert "tea and jam" not in str([event.custom_metadata for event in live + afterwards])
+    assert str([event.custom_metadata for event in sessions[0].events]).count("tea and jam") == 1

@@ -6,6 +6,7 @@ import pytest
 import trio
 
 from tests.journal.system import System
+from tests.queues import serving
 from trio_ambient import (
     AmbientAgent,
     Batch,
@@ -160,6 +161,34 @@ async def test_the_first_worker_says_whose_the_ids_before_it_are(location, sende
             assert results == ["a1", "b1" if has_tenants else "a1", "a1", "a1"]
             await worker.drain()
             assert len(await store.runs(queue="q")) == 1 + has_tenants
+
+
+async def test_a_clients_id_leads_to_the_first_run_through_another_duplicate(location):
+    async def echo(trigger):
+        return trigger.payload
+
+    with Client(location) as client:
+        async with open_store(location) as store:
+            await store.queue("echo").submit("first", id="same")
+            mine = await trio.to_thread.run_sync(lambda: client.submit("echo", "other", id="same"))
+            await store.queue("echo").submit("other", id="same")
+            await store.runs()  # takes in what the client has sent, still with no worker
+            async with serving(AmbientAgent.from_handler(echo, store=store)):
+                assert await trio.to_thread.run_sync(client.result, mine) == "first"
+
+
+async def test_a_repeated_id_does_not_overtake_a_delayed_run_that_no_worker_has_seen(
+    location, mock_clock
+):
+    async def echo(trigger):
+        return trigger.payload
+
+    async with System(location) as system:
+        queue = system.store.queue("echo")
+        await queue.submit("first", id="same", delay=20)
+        second = await queue.submit("second", id="same")
+        await system.start(echo)
+        assert await system.result_of(second) == "first"
 
 
 @pytest.mark.parametrize("wait", ["ask", "defer"])

@@ -24,6 +24,7 @@ class Undone(NamedTuple):
 
     steps: list[str]
     calls: list[str]
+    has_failed: bool = False  # an undo in those calls
 
     def stored_on(self, event: Event) -> Event:
         return attrs.evolve(event, custom_metadata={_UNDONE: self._asdict()})

@@ -7,7 +7,7 @@ import attrs
 import trio
 
 from ..events import Content, Event, TriggerEvent
-from ..run.events import offer
+from ..run.events import offer, without_state_records
 from ..run.run import Run
 from ..sessions import Session, SessionService
 from ..sessions.state import State
@@ -67,8 +67,9 @@ class Turn:
             if not event.partial:
                 event = await self.sessions.append(self.session, self.state.load_onto(event))
                 self.state.mark_saved()
-            offer(self.invocation_id, event, follows)
-            await self.pass_on(event)
+            if (shown := without_state_records(event)) is not None:
+                offer(self.invocation_id, shown, follows)
+                await self.pass_on(shown)
         finally:
             self._emit_lock.release()
 

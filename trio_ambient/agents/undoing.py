@@ -13,12 +13,12 @@ from .agent import Context
 from .progress import Progress, Undone, in_line
 
 
-async def note_undone_calls(ctx: Context, part: str) -> None:
+async def note_undone_calls(ctx: Context, part: str, is_undone: bool) -> None:
     """So that later turns of the session do not take them for done."""
     turn = ctx._turn
     turn.index.catch_up(turn.session.events)
     if calls := [each for each in part.split(">") if each in turn.index.call_ids]:
-        await turn.store(ctx._stamped(Undone([], calls).stored_on(Event())))
+        await turn.store(ctx._stamped(Undone([], calls, not is_undone).stored_on(Event())))
 
 
 async def note_what_was_undone(ctx: Context, run: Run) -> None:

@@ -95,7 +95,7 @@ class Trees:
         note_not_undone(run, *message.not_undone)
         entry = entry._replace(usage=message.usage, has_undo=message.has_undo)
         if entry.undone:
-            entry = entry._replace(status=DONE)
+            entry = entry._replace(status=DONE, error=next(iter(message.not_undone), None))
         else:
             entry = entry._replace(
                 status=FAILED if message.error_code else DONE,

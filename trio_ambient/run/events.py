@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
+import attrs
 import trio
 
 from .._nursery import open_plain_nursery
@@ -20,6 +21,9 @@ from ..queue.records import RunRecord
 
 StoredEvents = Callable[[RunRecord, int], Awaitable[list[Event]]]
 """Gives a run's stored events, but for so many at the start."""
+
+STATE_RECORDS = "trio_ambient_state"
+"""The key of the metadata in which a session keeps what a replay must read from its state."""
 
 _MAX_OFFERED = 4096
 _FIRST_POLL_SECONDS = 0.05
@@ -38,6 +42,13 @@ def offer(run_id: str, event: Event, follows: str | None = None) -> None:
     if readers := _readers.get():
         for reader in readers.get(run_id, ()):
             reader._take(_Offered(event, follows))
+
+
+def without_state_records(event: Event) -> Event | None:
+    """They quote the state, and are no news to a reader. ``None`` if the event has nothing else."""
+    if not event.custom_metadata or STATE_RECORDS not in event.custom_metadata:
+        return event
+    return attrs.evolve(event, custom_metadata=None) if event.actions.state_delta else None
 
 
 def break_off(run_id: str) -> None:
@@ -132,7 +143,7 @@ class EventReader(trio.abc.ReceiveChannel[Event]):
             return None
         self._given.add(stored.id)
         self.last_stored_id = stored.id
-        return stored
+        return without_state_records(stored)
 
     async def _wait_for_more(self) -> Event | None:
         if self._error is not None:

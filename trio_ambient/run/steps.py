@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 GRACE_SECONDS = 30.0
 """How long a cancel waits for a step that has an undo."""
 
+_STORE_SECONDS = 1.0
 _INTERRUPTED = "it was interrupted, and may or may not have taken effect"
 
 
@@ -150,10 +151,15 @@ async def _perform(
         except NotAValue as error:
             # The work is done, so to try again would only repeat it.
             raise advise_retry(error, permanent=True) from None
-        # State that cannot be stored fails the turn's next event, and not the work that is done.
-        with suppress(Exception):
-            await announce(Moment.ENDS_STEP)
-        call.complete(text)
+        try:
+            await _store_state()
+        except trio.Cancelled:
+            # Shielded: the work is done, and a replay will skip what it has assigned.
+            with trio.move_on_after(_STORE_SECONDS, shield=True):
+                await _store_state()
+            raise
+        finally:
+            call.complete(text)
 
     async def once_despite_cancel() -> None:
         await _finish_despite_cancel(run, once)
@@ -170,6 +176,12 @@ async def _perform(
         may_have_acted = isinstance(error, NotAValue) and options.undo is not None
         call.fail(kind, message, permanent=is_final, origin=origin, has_undo=may_have_acted)
     return error
+
+
+async def _store_state() -> None:
+    # State that cannot be stored fails the turn's next event, and not the work that is done.
+    with suppress(Exception):
+        await announce(Moment.ENDS_STEP)
 
 
 async def _finish_despite_cancel(run: "Run", work: Callable[[], Awaitable[None]]) -> None:

@@ -58,8 +58,8 @@ class UndoSearch:
         self.found: dict[str, StepOptions] = {}
         self.is_over = trio.Event()
         self.has_stopped_a_task = False
-        # Each is told the path of a part that has had something undone. A turn adds itself.
-        self.listeners: list[Callable[[str], Awaitable[None]]] = []
+        # Each is told a part's path, and whether an undo in it succeeded. A turn adds itself.
+        self.listeners: list[Callable[[str, bool], Awaitable[None]]] = []
         self._wanted = wanted
         self._counts = Counter(
             path for each in wanted.values() for path in paths_down_to(each.scope)
@@ -135,10 +135,14 @@ async def forget_undone_parts(run: "Run") -> None:
 
 
 async def _note_undone_part(run: "Run", path: str) -> None:
-    if path and run._search is not None:
-        for listener in run._search.listeners:
-            await listener(path)
+    if path:
+        await _tell_session(run, path, True)
         run._journal.put(Entry(f"undone {path}", UNDONE_PART, status=DONE, scope=path))
+
+
+async def _tell_session(run: "Run", path: str, is_undone: bool) -> None:
+    for listener in run._search.listeners if run._search else ():
+        await listener(path, is_undone)
 
 
 def _current_path() -> str:
@@ -170,6 +174,7 @@ async def undo_steps(run: "Run", work: Callable[["Run"], Awaitable[object]]) -> 
             elif (why := await _undo_step(run, entry, search.found.get(entry.key))) is not None:
                 logger.error("step %r of run %s was not undone: %s", entry.name, run.id, why)
                 not_undone.append(f"step {entry.name!r}: {why}"[:1000])
+                await _tell_session(run, entry.scope, False)
         nursery.cancel_scope.cancel()
     return Ending(Outcome.COMPLETED, not_undone=not_undone)
 
@@ -233,10 +238,12 @@ async def _undo_step(run: "Run", step: Entry, options: StepOptions | None) -> st
 
 
 async def _undo_child(run: "Run", child: Entry) -> None:
-    key = call_of(child.key)[0]
+    key, index = call_of(child.key)
     children, waits = run._journal.children[key], run._waits
     await _note_undone_part(run, _scope_of(run, child))
     await run._journal.commit(Changes(undo=[child.key]))()
     await waits.wait(
         Wait("undo", came_at=lambda _: None if children.open else 0.0, children_of=key)
     )
+    if children.by_index[index].error is not None:
+        await _tell_session(run, _scope_of(run, child), False)

@@ -27,6 +27,7 @@ from ..queue.states import FINAL, RUNNING, UNLOADED, RunState
 from ..run.parts import new_part
 from ..run.retry import Retry
 from ..run.run import Run
+from ..sessions import InMemorySessionService
 from ..sessions.users import DEFAULT_USER, session_user
 from ..values import NotAValue, as_data, classes_in, return_type
 from .attempts import Work
@@ -162,10 +163,8 @@ class Invocations:
         self._invoker = invoker
         self._config = config
         self._batched = batched
-        # A Runner's `emit` is a checkpoint already. Each further one would cost every run a turn of
-        # Trio's scheduler.
-        self._is_runner = type(invoker) is Runner
-        self._discard = getattr(invoker, "_discard" if self._is_runner else "discard_session", None)
+        self._runner = invoker if type(invoker) is Runner else None
+        self._discard = getattr(invoker, "_discard" if self._runner else "discard_session", None)
         self._attempts = retry.attempts if retry else 1
         self._idle_sessions: OrderedDict[_Session, None] = OrderedDict()
         self._busy_sessions = 0
@@ -205,10 +204,12 @@ class Invocations:
                 self._idle_sessions[session] = None
 
     async def _invoke(self, run: Run, session: _Session) -> object:
+        # Its `append` is a checkpoint already. Another would cost a turn of Trio's scheduler.
+        is_in_memory = self._runner and type(self._runner.sessions) is InMemorySessionService
         await self._invoker.invoke(
             *session,
             self._message_of(run.triggers),
-            emit=run._pass_on if self._is_runner else run.emit,
+            emit=run._pass_on if is_in_memory else run.emit,
             trigger=run.trigger,
             invocation_id=run.id,
         )

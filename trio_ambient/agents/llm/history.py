@@ -22,6 +22,7 @@ UNEXPLAINED_REFUSAL = "model.request_refused"
 _INTERRUPTED = {"error": "the call was interrupted, and may or may not have taken effect"}
 _NOT_APPROVED = {"error": "the call was not run: it was still waiting for approval"}
 _UNDONE = {"error": "the call was undone, because its run did not complete: it has no effect now"}
+_NOT_UNDONE = {"error": "its run did not complete, and undoing the call failed: effects remain"}
 _PENDING = {"status": "pending"}
 _RESULT_LEFT_OUT = {"error": "the call ran, but its result is left out: it could not be sent"}
 _MESSAGE_LEFT_OUT = Part(text="[A message is left out here: it could not be sent.]")
@@ -78,7 +79,7 @@ class History:
         self._progress = ctx._turn.progress
         self._index = self._progress.index
         self._responses: dict[Id, FunctionResponse] = {}
-        self._undone: set[Id] = set()
+        self._undone: dict[Id, bool] = {}  # whether each call was undone in full
 
     def recent(self, count: int, since: int) -> list[Entry]:
         """The work in hand and up to ``count`` other messages, in order, with this turn last.
@@ -141,7 +142,8 @@ class History:
         if event.author != "user":
             self._responses.update((each.id, each) for each in event.function_responses())
         if undone := Undone.read(event):
-            self._undone.update(undone.calls)
+            for call in undone.calls:
+                self._undone[call] = self._undone.get(call, True) and not undone.has_failed
         is_own = event.author == self._ctx.agent.name
         parts = [part for part in event.content.parts if _is_said(part)] if event.content else []
         if all(part.thought for part in parts) and not (is_own and _is_paused(event)):
@@ -165,7 +167,9 @@ class History:
         missing = _PENDING if call.id in self._index.awaited else _INTERRUPTED
         if self._index.approvals.was_never_approved(call.id):
             missing = _NOT_APPROVED
-        response = _UNDONE if call.id in self._undone else found.response if found else missing
+        response = found.response if found else missing
+        if call.id in self._undone:
+            response = _UNDONE if self._undone[call.id] else _NOT_UNDONE
         return Part(function_response=FunctionResponse(call.name, response, call.id))
 
     def _edits(self, calls: list[FunctionCall]) -> Iterator[Part]:

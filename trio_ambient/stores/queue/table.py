@@ -174,10 +174,13 @@ class SqlTable:
 
     def originals_of_classified(self, runs: Sequence[RunState]) -> dict[str, str | None]:
         """An id is each tenant's own, so only now can we be sure if an incoming run repeats one."""
+        runs = sorted(runs, key=lambda run: run.number)  # the first to come, even if due later
         originals = self.triggers.originals_of_classified(runs)
         return {run.id: original for run, original in zip(runs, originals, strict=True)}
 
     def replace_by_alias(self, duplicate: RunState, original: str) -> None:
+        redirect = "UPDATE ambient_run_aliases SET run_id = ? WHERE run_id = ?"
+        self._tx.run(redirect, original, duplicate.id)
         alias = (duplicate.id, original, self._tx.now)
         self._tx.insert("ambient_run_aliases", ("alias", "run_id", "checked_at"), [alias])
         self._tx.run("DELETE FROM ambient_run_triggers WHERE run = ?", duplicate.number)

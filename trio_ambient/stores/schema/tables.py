@@ -55,6 +55,7 @@ CREATE TABLE IF NOT EXISTS ambient_run_aliases (
     alias $name PRIMARY KEY, run_id $name NOT NULL, checked_at DOUBLE PRECISION NOT NULL
 );
 CREATE INDEX IF NOT EXISTS ambient_run_aliases_age ON ambient_run_aliases (checked_at);
+CREATE INDEX IF NOT EXISTS ambient_run_aliases_run ON ambient_run_aliases (run_id);
 
 -- Erasures that workers must apply to the incoming runs up to a number: see `erasures.py`.
 CREATE TABLE IF NOT EXISTS ambient_erasures (
