@@ -52,14 +52,14 @@ SELECT (SELECT totals FROM ambient_queues WHERE name = ?),
 # An earlier run with the same id, in the queue or still in the inbox. With tenants, only a worker
 # can tell whether that is a duplicate.
 _HAS_TENANTS = "(SELECT has_tenants FROM ambient_queue_settings WHERE name = ?)"
-_EARLIER_RUN = f"""
-CASE WHEN NOT {_HAS_TENANTS}
-THEN coalesce(
+_WITH_SAME_ID = """coalesce(
     (SELECT (SELECT id FROM ambient_runs WHERE number = run) FROM ambient_run_triggers
         WHERE id = ? AND source = ? AND queue = ? AND remembered LIMIT 1),
     (SELECT run_id FROM ambient_inbox
         WHERE given_id = ? AND queue || '' = ? AND run_id IS NOT NULL LIMIT 1)
-) END"""
+)"""
+_EARLIER_RUN = f"CASE WHEN NOT {_HAS_TENANTS} THEN {_WITH_SAME_ID} END"
+_MAY_REPEAT_ONE = f"CASE WHEN {_HAS_TENANTS} IS NULL THEN {_WITH_SAME_ID} <> run_id END"
 _EQUAL_IN_INBOX = """
 SELECT run_id FROM ambient_inbox WHERE given_id = ? AND queue || '' = ? AND run_id IS NOT NULL
     AND substr(body, 1, CAST(? AS INTEGER)) = ? ORDER BY seq + 0 LIMIT 1
@@ -72,15 +72,17 @@ def add_run(
     """Gives the id of the run that has the trigger."""
     trigger_id = str(run.triggers[0].id)
     details = json.dumps({"id": trigger_id, "priority": run.head_start})
-    [(run_id, per_tenant, *_)] = tx.all(
+    same_id = _earlier_run_parameters(queue, trigger_id) if has_id else ()
+    [(run_id, *_, may_repeat_one)] = tx.all(
         _insert(tx.is_postgres, has_id),
-        *(_earlier_run_parameters(queue, trigger_id) if has_id else ()),
+        *same_id,
         *(run.id, queue.stored, name(trigger_id) if has_id else None, body, run.bytes, details),
         *(due.at and due.at.timestamp(), due.delay),
         *_last_parameters(tx, queue),
+        *same_id,
     )
     # Its row stays, and is found to be a duplicate when it is taken in.
-    return (has_id and per_tenant is None and _equal_run(tx, queue, run, body)) or str(run_id)
+    return (may_repeat_one and _equal_run(tx, queue, run, body)) or str(run_id)
 
 
 def add_signal(tx: Statements, queue: QueueName, signal: SignalState) -> None:
@@ -126,12 +128,12 @@ def _insert(is_postgres: bool, may_repeat_a_run: bool) -> str:
         "INSERT INTO ambient_inbox"
         " (run_id, queue, given_id, body, bytes, details, not_before, sent_at)"
         f" VALUES ({run_id}, ?, ?, ?, ?, ?, coalesce(?, ? + {now}), {now})"
-        f" RETURNING run_id, {_HAS_TENANTS}{notify}"
+        f" RETURNING run_id{notify}, {_MAY_REPEAT_ONE if may_repeat_a_run else 'false'}"
     )
 
 
 def _last_parameters(tx: Statements, queue: QueueName) -> list[object]:
-    return [queue.stored, queue.topic] if tx.is_postgres else [*[time.time()] * 2, queue.stored]
+    return [queue.topic] if tx.is_postgres else [time.time()] * 2
 
 
 def _begin_writing(tx: Statements) -> None:
