@@ -168,7 +168,7 @@ def test_submitting_answering_schedules_and_tasks(scene, page):
 
 
 def test_signing_in_leads_back_and_a_stop_is_noticed(page):
-    page.expected += ["401 (", "ERR_CONNECTION"]
+    page.expected += ["401 (", "net::ERR_"]  # a stop may also cut a reply short
     with scene_in_thread(token=TOKEN) as scene:
         page.goto(f"{scene.url}/schedules?queue=jobs")
         for token, text in (("guess", "That is not the token"), (TOKEN, "yearly")):
