@@ -446,6 +446,17 @@ async def test_a_parent_that_polls_beside_its_child_still_lends_it_the_session(s
         assert await system.result_of(await ambient.submit("parent"), within=3) == "hello"
 
 
+async def cancel_and_ask_again(system, agent):
+    """Gives the record of the cancelled run, once its session has had another turn."""
+    ambient = await system.start(agent, session="shared")
+    handle = await ambient.submit("book")
+    await system.wait(5)
+    await handle.cancel()
+    record = await system.end_of(handle)
+    await system.result_of(await ambient.submit("what is booked?"))
+    return record
+
+
 @pytest.mark.parametrize("booked_by", ["step", "child"])
 async def test_a_later_turn_is_told_of_the_calls_that_a_cancel_undid(system, booked_by):
     log = Log()
@@ -464,12 +475,7 @@ async def test_a_later_turn_is_told_of_the_calls_that_a_cancel_undid(system, boo
     agent = clerk(book, calls("a"), calls("wait"), "nothing is booked")
     async with system:
         other = await system.start(desk)
-        ambient = await system.start(agent, session="shared")
-        handle = await ambient.submit("book")
-        await system.wait(5)
-        await handle.cancel()
-        assert (await system.end_of(handle)).not_undone == ()
-        await system.result_of(await ambient.submit("what is booked?"))
+        assert (await cancel_and_ask_again(system, agent)).not_undone == ()
     assert log[-1] == "undo a"
     assert "was undone" in responses_in(agent.model.requests[-1])[0]["error"]
 
@@ -494,10 +500,5 @@ async def test_a_later_turn_is_told_of_a_call_whose_undo_failed(system, charged_
     agent = clerk(book, calls("a"), calls("wait"), "it is still paid")
     async with system:
         other = await system.start(desk)
-        ambient = await system.start(agent, session="shared")
-        handle = await ambient.submit("book")
-        await system.wait(5)
-        await handle.cancel()
-        assert len((await system.end_of(handle)).not_undone) == 1
-        await system.result_of(await ambient.submit("what is booked?"))
+        assert len((await cancel_and_ask_again(system, agent)).not_undone) == 1
     assert "undoing the call failed" in responses_in(agent.model.requests[-1])[0]["error"]

@@ -15,7 +15,7 @@ import attrs
 from ..events import Event
 from ..events.ids import random_uuid
 from ..run.events import STATE_RECORDS
-from ..run.parts import Moment, active_part, paths_down_to
+from ..run.parts import Moment, Part, active_part, paths_down_to
 from ..run.run import Run
 from ..sessions.session import TEMP
 from ..sessions.state import State
@@ -163,7 +163,7 @@ class ReplayedState(MutableMapping[str, Any]):
         """If cancelled, the records are stored next time, which does no harm twice."""
         if moment is Moment.GOES_ON:
             return
-        caller = active_part.get() or self._run._root
+        caller = self._calling_part()
         # The parts above the caller start from the top too.
         parts = {path: self._parts[path] for path in paths_down_to(caller.path)}
         records = [part.new_record(path, self._run.id) for path, part in parts.items()]
@@ -178,7 +178,7 @@ class ReplayedState(MutableMapping[str, Any]):
 
     def start_over(self) -> Event | None:
         """After a ``Defer`` from the caller's own code. Gives the event that says so, if needed."""
-        path = (active_part.get() or self._run._root).path
+        path = self._calling_part().path
         if not self._parts.pop(path, _PartState()).recorded_uses:
             return None
         return _event_with([_PartState().new_record(path, None)], {})
@@ -198,9 +198,12 @@ class ReplayedState(MutableMapping[str, Any]):
             latest = self._latest_copies[key] = _Copy(random_uuid(), copied(current))
         return latest
 
+    def _calling_part(self) -> Part:
+        return active_part.get() or self._run._root
+
     def _part_for(self, key: Key) -> _PartState | None:
         """``temp:`` keys are never stored, so a replay must assign them again."""
-        caller = active_part.get() or self._run._root
+        caller = self._calling_part()
         is_stored = key is None or (isinstance(key, str) and not key.startswith(TEMP))
         return self._parts[caller.path] if is_stored and caller.step_id is None else None
 

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
+from ..._context import Setting
 from ...errors import AmbientError, describe_error, retry_advice
 from ...events import Event
 from ..metering import runtime_retries
@@ -48,9 +49,9 @@ class Fallback:
         errors: list[Exception] = []
         for place in order:
             model = self.models[place]
-            token = runtime_retries.set(runtime_retries.get() or place != order[-1])
             try:
-                reply = await ask(model)
+                with Setting(runtime_retries, runtime_retries.get() or place != order[-1]):
+                    reply = await ask(model)
             except (AmbientError, ConnectionError, TimeoutError) as error:
                 if _is_outage(error):
                     rest = min(max(retry_advice(error).after, _SHORTEST_REST), _LONGEST_REST)
@@ -62,8 +63,6 @@ class Fallback:
             else:
                 self._passed_over_until.pop(place, None)
                 return reply
-            finally:
-                runtime_retries.reset(token)
         # The run's `Retry` should hear of the model that will be back soonest.
         raise min(errors, key=retry_advice)
 
