@@ -116,8 +116,9 @@ async def test_three_replicas_through_a_kill_a_freeze_and_a_database_restart(clu
         assert frozen.poll() is survivor.poll() is None
         async with open_store(url) as store:
             await until_totals(store.queue("q"), 60, pending=0, running=0, dead=0)
-            runs = await store.runs(limit=100_000)
+            # The schedule is still ticking. Read in this order, every turn has its run.
             sessions = await store.sessions.list("app", "user")
+            runs = await store.runs(limit=100_000)
 
     assert set(senders.accepted) <= {run.trigger.id for run in runs if run.status == "completed"}
     assert PASSWORD.encode() not in frozen.errors + survivor.errors
