@@ -101,3 +101,12 @@ def test_each_field_has_its_type_and_its_edit_runs(scene, page):
         "late": True,
         "coupon": "007",
     }
+
+
+def test_a_required_field_that_was_emptied_is_marked(scene, page):
+    page.expected += ["400 ("]
+    page.goto(f"{scene.url}/approvals/{scene.approval.id}")
+    page.get_by_label("guests").fill("")
+    page.get_by_label("tags").fill("[1]")
+    press(page, "Approve")
+    expect(page.locator(".field:has([aria-invalid]) label")).to_have_text(["guests", "tags"])

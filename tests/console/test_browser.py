@@ -118,7 +118,7 @@ def test_deciding_on_a_phone(scene, page):
     page.goto(f"{scene.url}/approvals/{stale.id}")
     scene.call(stale.reject, by="night shift")
     press(page, "Approve")
-    shows(page, "night shift decided first, and rejected it")
+    shows(page, "was not recorded. night shift decided first, and rejected it")
 
     page.goto(f"{scene.url}/runs/{edited.run_id}")
     for text in ("Calls refund", "Result of refund", "Sets state", "1,800 in, 200 out", "$0.24"):

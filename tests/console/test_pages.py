@@ -438,3 +438,24 @@ async def test_the_core_imports_none_of_the_extra_and_its_absence_is_named():
     )
     assert done.stdout == b"imported\n"
     assert b"The console needs the 'console' extra" in done.stderr
+
+
+async def test_a_bulk_action_with_nothing_ticked_does_not_deny_the_dead_letters():
+    async with open_scene() as scene:
+        await scene.job("dead", fail="no")
+        unticked = await scene.client.get("/dead-letters/retry?status=dead")
+        assert "Nothing is selected" in text_of(unticked)
+        unmatched = await scene.client.get("/dead-letters/retry?all=1&queue=support")
+        assert "No dead letter to retry" in text_of(unmatched)
+
+
+async def test_a_rejected_call_is_not_shown_as_a_success():
+    async with open_scene() as scene:
+        approval = await scene.refund()
+        path = f"/approvals/{approval.id}"
+        assert "What led here" in text_of(await scene.client.get(path))
+        await approval.reject("it was delivered")
+        await scene.support.handle(approval.run_id).result()
+        page = await scene.client.get(path)
+        assert 'class="step error"' in page.text and 'class="step response"' not in page.text
+        assert "What led here" not in text_of(page)

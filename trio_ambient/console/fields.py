@@ -4,6 +4,7 @@ A field that was not touched keeps its exact value, so showing a call cannot cha
 """
 
 import copy
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -63,6 +64,14 @@ class Field(NamedTuple):
         if self.is_nullable and self.kind in ("text", "number"):
             words.append("empty for null")
         return ", ".join(filter(None, words))
+
+    def is_named_in(self, error: str) -> bool:
+        """A fault starts with its path, which for a missing field is that of the outer object."""
+        starts = [rf"{re.escape(self.label)}(\.\S+)?: "]
+        if self.path:
+            *outer, name = self.path
+            starts.append(re.escape(f"{'.'.join(outer) or 'args'}: {name!r} is a required"))
+        return any(re.search(f"(^| ){start}", error) for start in starts)
 
     async def read(self, text: str) -> Any:
         if not text and self.is_nullable and self.kind in ("text", "number"):
