@@ -82,6 +82,8 @@ async def test_arguments_that_cannot_be_encoded_fail_only_their_call():
         assert "result" in (await responses(tools, call("pid")))[0]
 
 
+# When the server answers with a stream, as it may if it is slow, the SDK leaves that unfinished.
+@pytest.mark.filterwarnings("ignore:Async generator 'http.* was garbage collected:ResourceWarning")
 async def test_a_real_server_over_http(nursery):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         command = [*COMMAND, str(listener.fileno())]
