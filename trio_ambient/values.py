@@ -87,7 +87,7 @@ def copied(value: Any) -> Any:
 def fields_of(value: object) -> list[Any]:
     """What an attrs class, a dataclass or a pydantic model holds. Nothing, for any other object."""
     kind: Any = type(value)
-    return [getattr(value, name, None) for name in _held_by(kind)]
+    return [getattr(value, name, None) for name in held_by(kind)]
 
 
 def from_json(text: str | bytes, kind: Any = Any) -> Any:
@@ -204,7 +204,7 @@ def _simplify(value: Any) -> Any:
         return sorted(value, key=canonical)
     if isinstance(value, Mapping):
         return dict(value)
-    if _is_model(type(value)):
+    if is_model(type(value)):
         dump = partial(value.model_dump, by_alias=True, round_trip=True)
         return _with_sets_sorted(dump(mode="json"), dump(mode="python"))
     if _is_record(record := value.__class__) and not _is_resource(record):
@@ -316,7 +316,7 @@ def _copy(value: Any) -> Any:
         return value.copy()
     if isinstance(value, tuple) and hasattr(kind, "_make"):  # a named one
         return kind._make(map(_copy, value))
-    if not (names := _held_by(kind)):
+    if not (names := held_by(kind)):
         return value
     new = copy.copy(value)
     for name in names:
@@ -329,8 +329,8 @@ def _copy(value: Any) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def _held_by(kind: Any) -> tuple[str, ...]:
-    if _is_model(kind):
+def held_by(kind: Any) -> tuple[str, ...]:
+    if is_model(kind):
         return tuple(kind.model_fields)
     return _field_names(kind) if _is_record(kind) and not _is_resource(kind) else ()
 
@@ -342,7 +342,7 @@ def _is_resource(record: Any) -> bool:
     return record.__eq__ is object.__eq__ and any(each.name.startswith("_") for each in fields)
 
 
-def _is_model(kind: Any) -> bool:
+def is_model(kind: Any) -> bool:
     pydantic = sys.modules.get("pydantic.main")  # whoever has a model has imported it
     return pydantic is not None and _is_subclass(kind, pydantic.BaseModel)
 
@@ -498,7 +498,7 @@ def _union(data: Any, kind: Any) -> Any:
         return fits[0]
     scores = [_closeness(fit, data) for fit in fits]
     best = [fit for fit, score in zip(fits, scores, strict=True) if score == max(scores)]
-    classes = [type(fit) for fit in best if _is_record(type(fit)) or _is_model(type(fit))]
+    classes = [type(fit) for fit in best if _is_record(type(fit)) or is_model(type(fit))]
     if len(classes) > 1:
         names = " and ".join(each.__name__ for each in classes)
         raise ValueError(f"fits {names} alike: give them a Literal field that tells them apart")
@@ -583,7 +583,7 @@ def _register_hooks(converter: cattrs.Converter) -> None:
     hook_if(lambda kind: kind is object or isinstance(kind, TypeVar), lambda data, kind: data)
     hook_if(_is_literal, _choice)
     hook_if(_is_union, _union)
-    hook_if(_is_model, _model)
+    hook_if(is_model, _model)
     # cattrs would hand the NewType itself to the hook of its base.
     hook_if(
         lambda kind: isinstance(kind, typing.NewType),

@@ -23,6 +23,7 @@ CHILD: Final = "child"
 FOLLOW_UP: Final = "follow-up"
 ROUND: Final = "round"  # counts the times that `Defer` has started some code over
 UNDONE_PART: Final = "undone part"  # a tool call or a team member, whose session has yet to say so
+DEFAULTS: Final = "defaults"  # those that were generated for its payload's fields
 OWN_CALLS: Final = frozenset({STEP, SLEEP, SIGNAL, CALL, MAP, ASK})
 
 STARTED: Final = "started"
@@ -39,6 +40,7 @@ class Entry(NamedTuple):
     name: str = ""
     status: str = STARTED
     digest: str = ""  # of its arguments
+    fields: Mapping[str, str] | None = None  # a digest of each field of the classes in those
     value: str | None = None  # as JSON
     error_type: str | None = None
     error: str | None = None
@@ -101,7 +103,7 @@ def call_of(child: str) -> tuple[str, int]:
 
 def after_dead_letter(entry: Entry) -> Entry:
     """What a dead letter that is retried keeps of an entry."""
-    if entry.kind in (FOLLOW_UP, ROUND, UNDONE_PART) or entry.status == FORGOTTEN:
+    if entry.kind in (FOLLOW_UP, ROUND, UNDONE_PART, DEFAULTS) or entry.status == FORGOTTEN:
         return entry
     if entry.kind == CHILD:
         stands = entry.status == DONE and not entry.undone

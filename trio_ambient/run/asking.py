@@ -16,7 +16,7 @@ from ..queue.journal import ASK, DONE, ROUND, Entry, News
 from ..values import in_seconds
 from .approval import Approval, as_approval, as_json
 from .calls import Call
-from .follow_ups import content_digest
+from .follow_ups import content_digest, content_fields
 from .journal import final_error
 from .waits import Wait
 
@@ -39,7 +39,8 @@ on_question: ContextVar[OnApproval | None] = ContextVar("on_question", default=N
 async def ask(run: "Run", question: Any, timeout: float | timedelta) -> Any:
     timeout, text = checked_timeout(timeout), as_json(question, "question")
     name = " ".join((question if isinstance(question, str) else text).split())[:200] or "?"
-    with Call(run, ASK, name, content_digest("?", question)) as call:
+    digests = content_digest("?", question), content_fields("?", question)
+    with Call(run, ASK, name, *digests) as call:
         if await call.begin():
             approval = await _ask_until_closed(call, json.loads(text), timeout)
             if approval.status == APPROVED:

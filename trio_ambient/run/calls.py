@@ -29,6 +29,7 @@ from ..queue.journal import (
     STEP,
     Entry,
 )
+from .fields import Fields, are_alike
 from .journal import final_error
 from .parts import Moment, announce, current_part
 
@@ -144,7 +145,9 @@ class Call:
         entry = await call.outcome()
     """
 
-    def __init__(self, run: "Run", kind: str, name: str, digest: str = "") -> None:
+    def __init__(
+        self, run: "Run", kind: str, name: str, digest: str = "", fields: Fields | None = None
+    ) -> None:
         part = current_part()
         assert part is not None and part.activity is not None
         check_may_begin(run, kind, name)
@@ -154,13 +157,16 @@ class Call:
         self._is_alone = part.is_alone()
         self._committed: Callable[[], Awaitable[float]] | None = None
         self._is_returning = self._has_ticket = False
-        counted = f"?{digest}" if kind == ASK else f"#{name}"
-        if kind != ASK:
+        if kind == ASK:
+            digest = run._digest_as_recorded(
+                digest, fields, lambda each: self._next_key(f"?{each}")
+            )
+        else:
             self._claim_name(name)
+        self.key = self._next_key(counted := f"?{digest}" if kind == ASK else f"#{name}")
         line.uses[counted] += 1
-        self.key = f"{part.path}{counted}#{line.uses[counted]}"
         self.is_new = False
-        self.entry = self._find(kind, name, digest)
+        self.entry = self._find(kind, name, digest, fields)
 
     def __enter__(self) -> Self:
         self._replay.reached.add(self.key)
@@ -286,13 +292,19 @@ class Call:
                 "give each a name of its own",
             )
 
-    def _find(self, kind: str, name: str, digest: str) -> Entry:
+    def _next_key(self, counted: str) -> str:
+        return f"{self.part.path}{counted}#{self._line.uses[counted] + 1}"
+
+    def _find(self, kind: str, name: str, digest: str, fields: Fields | None) -> Entry:
         old = self.journal.entries.get(self.key)
         generation = 0 if old is None else old.generation
         if old is not None and old.status != FORGOTTEN:
-            if (old.kind, old.digest) == (kind, digest):
+            is_same = old.digest == digest or are_alike(old.fields, fields)
+            # An undo is given only its step's result, so the arguments do not matter to it.
+            if old.kind == kind and (is_same or self.run._search is not None):
                 return old
-            if not old.may_change:
+            # To replace a step that has yet to be undone would lose its undo.
+            if not old.may_change or old.needs_undo:
                 what = "other arguments" if old.kind == kind else f"`{old.kind}`, not `{kind}`"
                 self._has_changed(f"{name!r} was recorded with {what}")
             generation += 1
@@ -305,6 +317,7 @@ class Call:
             kind,
             name,
             digest=digest,
+            fields=fields,
             started_at=self.run._attempt.consumer.now(),
             scope=self.part.path,
             concurrent=not self._is_alone,

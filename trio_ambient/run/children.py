@@ -15,6 +15,7 @@ from ..queue.records import typed_result
 from ..queue.states import Parent, RunState
 from ..values import canonical, to_json
 from .calls import Call, check_may_begin
+from .fields import FieldDigests, Fields
 from .intake import child_run
 from .journal import AT_ONCE, Children, final_error
 from .waits import Wait
@@ -49,9 +50,9 @@ async def map_(run: "Run", name: str, payloads: Iterable[object], to: object) ->
 async def _call_all(run: "Run", kind: str, name: str, payloads: list[Any], to: object) -> list[Any]:
     check_may_begin(run, kind, name)
     target = _target_of(run, to)
-    texts, digest = await _spelled(payloads, target)
+    texts, digest, fields = await _spelled(payloads, target)
     by_index = {-1: texts[0]} if kind == CALL else dict(enumerate(texts))
-    with Call(run, kind, name, digest) as call:
+    with Call(run, kind, name, digest, fields) as call:
         children = call.journal.children.setdefault(call.key, Children())
         if await call.begin():
             await _see_through(call, target.queue, by_index, children)
@@ -169,13 +170,17 @@ def _target_of(run: "Run", to: object) -> Target:
     return target
 
 
-async def _spelled(payloads: Sequence[object], target: Target) -> tuple[list[str], str]:
-    """Each as JSON, and a digest of them all."""
+async def _spelled(
+    payloads: Sequence[object], target: Target
+) -> tuple[list[str], str, Fields | None]:
+    """Each as JSON, and the digests of them all."""
     texts, digest = [], hashlib.blake2s(ascii(target.queue.name).encode(), digest_size=8)
+    fields = FieldDigests(target.queue.name)
     for count, payload in enumerate(payloads, 1):
         texts.append(to_json(checked_payload(payload, target.payload_type)))
         digest.update(f"\n{canonical(payload)}".encode())
+        fields.add(payload)
         if not count % AT_ONCE:
             # A cancel must wait until the call has counted its name, or a replay could miscount.
             await trio.lowlevel.cancel_shielded_checkpoint()
-    return texts, digest.hexdigest()
+    return texts, digest.hexdigest(), fields.result()

@@ -18,6 +18,7 @@ from ..queue.payloads import checked_payload
 from ..queue.records import RunRecord
 from ..queue.states import FINAL, SHUTDOWN, RunState
 from ..values import NotAValue, canonical
+from .fields import FieldDigests, Fields
 from .handle import FilteredOut, RunHandle
 from .intake import submitted_run
 from .journal import final_error
@@ -36,17 +37,27 @@ def run_to_submit(
     kept = payload if kind is Any else checked_payload(payload, kind)
     if (caller := run_under_way()) is None:
         return submitted_run(kept, id, priority)
-    id = default_id(caller, queue, payload) if id is None else id
+    if id is None:
+        id = default_id(caller, queue, payload, fields := content_fields(queue, payload))
+        if fields is not None:
+            caller._fields_to_record[id.removeprefix(f"{caller.id}/")] = fields
     run, parent = submitted_run(kept, id, priority), caller._attempt.run.parent
     run.submitted_by = [caller.id, *(parent.ancestors if parent else ())]
     return run
 
 
-def default_id(caller: "Run", queue: str, content: object) -> str:
+def default_id(caller: "Run", queue: str, content: object, fields: Fields | None = None) -> str:
     """By its content, and by how many equal ones came before."""
-    digest = content_digest(queue, content)
-    caller._submitted[digest] += 1
-    return f"{caller.id}/{digest}/{caller._submitted[digest]}"
+    counts, digest = caller._submitted, content_digest(queue, content)
+    digest = caller._digest_as_recorded(digest, fields, lambda each: f"{each}/{counts[each] + 1}")
+    counts[digest] += 1
+    return f"{caller.id}/{digest}/{counts[digest]}"
+
+
+def content_fields(queue: str, content: object) -> Fields | None:
+    """With its class, since no name keeps it apart from another's that has the same fields."""
+    path = part.path if (part := current_part()) else ""
+    return FieldDigests(queue + path, type(content).__name__, content).result()
 
 
 def content_digest(queue: str, content: object) -> str:
@@ -78,14 +89,20 @@ async def put_once(
         (n for n, key in enumerate(keys) if (key in journal.entries) != is_known), len(keys)
     )
     if is_known:
+        for key in keys[:count]:
+            caller._fields_to_record.pop(key, None)
         await trio.lowlevel.checkpoint()
         return [RunHandle(queue, journal.entries[key].run_id or "") for key in keys[:count]]
     if (search := undo_search()) is not None:
         await search.stop_here()
     handles = await put_some(runs[:count], due)
     for key, handle in zip(keys, handles, strict=False):
+        entry = Entry(key, FOLLOW_UP, status=DONE, run_id=handle.id)
+        if (fields := caller._fields_to_record.pop(key, None)) is not None:
+            now = caller._attempt.consumer.now()
+            entry = entry._replace(digest=key.partition("/")[0], fields=fields, started_at=now)
         if not isinstance(handle, FilteredOut):
-            journal.put(Entry(key, FOLLOW_UP, status=DONE, run_id=handle.id))
+            journal.put(entry)
     return handles
 
 

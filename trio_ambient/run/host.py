@@ -27,6 +27,7 @@ class Host:
     follow_ups: Intake
     on_approval: Callable[[Approval], Awaitable[object]] | None
     payload_type: Any
+    generates_defaults: bool  # that type does
     handle_terms: HandleTerms
     draining: trio.Event = attrs.Factory(trio.Event)
     is_stopping: bool = False  # its runs have been cancelled from outside

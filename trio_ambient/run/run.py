@@ -21,6 +21,7 @@ from ..queue.states import LEASE_LOST, SHUTDOWN, UNLOADED
 from . import asking, children, follow_ups, signals, steps, waits
 from .calls import Replay
 from .events import offer
+from .fields import EarlierContents, Fields
 from .handle import RunHandle, on_terms
 from .host import Host
 from .intake import checked_due
@@ -221,6 +222,26 @@ class Run:
     @cached_property
     def _submitted(self) -> Counter[str]:
         return Counter()
+
+    @cached_property
+    def _fields_to_record(self) -> dict[str, Fields]:
+        """Of the follow-ups that are on their way to a queue, by their entries' keys."""
+        return {}
+
+    @cached_property
+    def _earlier_contents(self) -> EarlierContents:
+        return EarlierContents(self._journal.entries.values())
+
+    def _digest_as_recorded(
+        self, digest: str, fields: Fields | None, next_key: Callable[[str], str]
+    ) -> str:
+        """That of the first entry with this content which the attempt has yet to come to."""
+        if fields is None:
+            return digest
+        digests = (digest, *self._earlier_contents.digests_like(fields))
+        entries = self._journal.entries
+        recorded = {each: entries[key] for each in digests if (key := next_key(each)) in entries}
+        return min(recorded, key=lambda each: recorded[each].started_at, default=digest)
 
     def _read_payloads(self) -> None:
         """Get payloads of its own, so that no other attempt sees what this one does to them."""

@@ -24,6 +24,7 @@ from ..errors import (
 from ..queue.journal import DONE, STARTED, STEP, Entry
 from ..values import NotAValue, canonical, checked_size, from_json, return_type, seconds, to_json
 from .calls import Call, digest_of
+from .fields import FieldDigests
 from .parts import Moment, announce, new_part
 from .retry import Retry
 from .steering import steering_error
@@ -66,7 +67,8 @@ def checked_options(
 
 async def step(run: "Run", name: str, options: StepOptions, args: Sequence[object]) -> Any:
     cause = None
-    with Call(run, STEP, name, digest_of("\n".join(map(_spelled, args)))) as call:
+    digest = digest_of("\n".join(map(_spelled, args)))
+    with Call(run, STEP, name, digest, FieldDigests(*args).result()) as call:
         if run._search is not None:
             await run._search.came_to(call.entry, options)
         if await call.begin():
@@ -123,7 +125,7 @@ async def in_time(timeout: float, fn: Callable[..., Awaitable[Any]], *args: obje
 
 def _called(fn: Callable[..., Awaitable[Any]], args: Sequence[object]) -> Awaitable[Any]:
     if not isinstance(called := fn(*args), Awaitable):
-        why = f"{fn!r} is not async: for a blocking one, pass `trio.to_thread.run_sync, fn, *args`"
+        why = f"{fn!r} is not async: call it from one that is, by `trio.to_thread.run_sync`"
         raise advise_retry(TypeError(why), permanent=True)
     return called
 

@@ -16,6 +16,7 @@ from ..queue.classifier import Classifier
 from ..queue.interface import Consumer, ConsumerTerms, Queue, Sender
 from ..queue.statistics import Counters
 from ..run.asking import OnApproval, on_question
+from ..run.fields import generates_defaults
 from ..run.follow_ups import wait_for_room
 from ..run.handle import HandleTerms
 from ..run.host import Host
@@ -113,6 +114,7 @@ class Worker:
             follow_ups=intake(Sender(is_own_run=True)),
             on_approval=settings.on_approval,
             payload_type=terms.classifier.payload,
+            generates_defaults=generates_defaults(terms.classifier.payload),
             handle_terms=settings.handle_terms,
         )
         self.draining = self.host.draining
