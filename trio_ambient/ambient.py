@@ -421,7 +421,7 @@ class AmbientAgent:
         If cancelled, it was not sent; with a store it may have been.
         """
         needs_tenant = self._settings.classifier.tenant is not None
-        if tenant is not None and not needs_tenant:
+        if tenant not in (None, Tenants.NONE) and not needs_tenant:
             raise ValueError(f"{self.name!r} has no `tenants`, so a signal takes no `tenant`")
         await send_signal(
             self._own_queue(), checked_signal(name, payload, id, tenant, needs_tenant, owner)

@@ -99,6 +99,14 @@ async def test_a_signal_needs_its_tenant_and_a_repeated_id_is_one(location, nurs
     assert await handle.result() == 2
 
 
+async def test_a_signal_reaches_a_run_that_has_no_tenant(location, nursery):
+    handle = await start_order(nursery, location, tenants=ta.Tenants(lambda _: None))
+    code, said = await cli(location, "signal", "order", "shipped", "--no-tenant", "--tenant", "a")
+    assert (code, "not both" in said) == (2, True)
+    assert (await cli(location, "signal", "order", "shipped", "3", "--no-tenant"))[0] == 0
+    assert await handle.result() == 3
+
+
 @pytest.mark.parametrize(
     ("arguments", "code", "message"),
     [

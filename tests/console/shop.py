@@ -13,7 +13,7 @@ from .scene import client_of, until
 class Shop:
     def __init__(self, store):
         self.warehouse = ta.AmbientAgent.from_handler(self.pack, store=store, name="warehouse")
-        tenants = ta.Tenants(lambda trigger: "acme")
+        tenants = ta.Tenants(lambda trigger: trigger.payload.get("tenant", "acme"))
         self.orders = ta.AmbientAgent.from_handler(
             self.fulfil, store=store, name="orders", tenants=tenants
         )

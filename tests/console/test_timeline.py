@@ -282,6 +282,14 @@ async def test_a_child_that_has_only_its_parents_tenant_gets_its_signal(location
         assert await handle.result() == "in blue"
 
 
+async def test_a_run_with_no_tenant_gets_its_signal_in_a_queue_that_has_tenants(location_or_none):
+    async with open_shop(location_or_none) as shop:
+        handle = await shop.order("waiting", tenant=None)
+        page = await shop.client.get(path := f"/runs/{handle.id}")
+        await shop.client.post(path, data=signal_form(page, payload="7"))
+        assert await handle.result() == 7
+
+
 async def test_a_dead_child_is_retried_only_through_its_root(location_or_none):
     async with open_shop(location_or_none) as shop:
         order = await shop.order("dead", items=["ghost"])

@@ -202,6 +202,21 @@ async def test_a_child_has_its_parents_tenant_and_hears_signals_since_its_root(s
         assert await system.result_of(handle) == ["acme", "early"]
 
 
+async def test_the_children_of_a_run_with_no_tenant_have_their_own_if_they_name_one(system):
+    async def child(trigger):
+        return [current_run().tenant, (await current_run().wait_for("go")).payload]
+
+    async def nightly(trigger):
+        return await current_run().map("each", [{"team": "a"}, {"team": "b"}, {}], to=worker)
+
+    async with system:
+        worker = await system.start(child, tenants=Tenants(lambda each: each.payload["team"]))
+        handle = await (await system.start(nightly)).submit(None)
+        for number, tenant in enumerate([Tenants.NONE, "a", "b"]):
+            await worker.signal("go", number, tenant=tenant)
+        assert await system.result_of(handle) == [["a", 1], ["b", 2], [None, 0]]
+
+
 async def test_a_parent_and_its_child_share_a_tenants_one_slot(system):
     async def handler(trigger):
         return trigger.payload and await current_run().call("below", trigger.payload - 1)

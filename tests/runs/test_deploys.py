@@ -11,6 +11,7 @@ from trio_ambient import (
     Batch,
     Budget,
     FailRun,
+    FunctionAgent,
     LlmAgent,
     Retry,
     Tenants,
@@ -180,6 +181,60 @@ async def test_a_run_that_waits_for_a_signal_gets_its_new_tenants(system):
         new = await system.start(handler, "q", tenants=Tenants(first_letter))
         await new.signal("go", "for a", tenant="a")
         assert await system.result_of(handle) == "for a"
+
+
+async def hear_twice(trigger):
+    return [(await current_run().wait_for("go")).payload for _ in range(2)]
+
+
+@pytest.mark.parametrize("has_begun", [True, False])
+@pytest.mark.parametrize(("old", "new"), [(None, "a"), ("a", None), ("a", "b")])
+async def test_a_run_keeps_the_signals_that_were_sent_before_its_tenant_changed(
+    system, old, new, has_begun
+):
+    def all_under(tenant):
+        return tenant and Tenants(lambda each: tenant)
+
+    async with system:
+        worker = await system.start(hear_twice, "q", tenants=all_under(old))
+        if not has_begun:
+            worker.pause()
+        handle, queue = await worker.submit(None), system.store.queue("q")
+        await system.wait(5)
+        await system.stop(worker)
+        await queue.signal("go", "before", tenant=old)
+        await system.start(hear_twice, "q", tenants=all_under(new))
+        await system.wait(5)
+        if new is not None:
+            await queue.signal("go", "no longer its own", tenant=old or Tenants.NONE)
+        await queue.signal("go", "after", tenant=new)
+        assert await system.result_of(handle) == ["before", "after"]
+
+
+async def parent_of_a_sleeper(trigger):
+    if trigger.payload == "a child":
+        return await current_run().sleep("nap", 20)
+    await current_run().call("child", "a child")
+    return await hear_twice(trigger)
+
+
+async def agent_that_waits(ctx):
+    return " ".join(await hear_twice(ctx.trigger))
+
+
+@pytest.mark.parametrize(
+    ("work", "result"),
+    [(parent_of_a_sleeper, ["1", "2"]), (FunctionAgent("w", agent_that_waits), "1 2")],
+    ids=["an open child", "a session"],
+)
+async def test_a_run_that_must_keep_its_labels_hears_its_new_tenant(system, work, result):
+    async with system:
+        [handle] = await backlog(system, ["a1"], work)
+        new = await system.start(work, "q", tenants=Tenants(first_letter))
+        await system.wait(5)
+        for payload, tenant in [("another's", "b"), ("1", "a"), ("2", "a")]:
+            await new.signal("go", payload, tenant=tenant)
+        assert await system.result_of(handle) == result
 
 
 async def test_a_dead_letter_that_is_retried_gets_the_new_key(system):

@@ -11,6 +11,7 @@ import trio
 
 from ..errors import AmbientError
 from ..events import wire
+from ..queue.flow import Tenants
 from ..queue.records import RunRecord, Step
 from ..queue.states import STATES_BY_STATUS
 from ..stores import Store
@@ -271,6 +272,7 @@ async def submit(
 @click.argument("payload", default="null", callback=lambda _, __, text: json_value(text))
 @click.option("--id", help="A repeated id is one signal.")
 @click.option("--tenant", help="Whose runs it is for. A queue with tenants needs it.")
+@click.option("--no-tenant", is_flag=True, help="In such a queue, it is for runs that have none.")
 @click.option("--owner", help="The user, session or key by which `erase` finds it.")
 async def signal(
     store: Store, as_json: bool, queue: str, name: str, payload: Any, **options: Any
@@ -279,6 +281,10 @@ async def signal(
 
     PAYLOAD is JSON, or - to read that from stdin.
     """
+    if options.pop("no_tenant"):
+        if options["tenant"] is not None:
+            raise click.UsageError("pass --tenant or --no-tenant, not both")
+        options["tenant"] = Tenants.NONE
     await _note_if_unknown(store, queue)
     await store.queue(queue).signal(name, payload, **options)
     text = one_line(f"signal {name!r} sent to queue {queue!r}")

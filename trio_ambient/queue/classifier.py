@@ -77,14 +77,16 @@ class Classifier:
 
         A batch keeps its labels, and a run that has begun keeps its session.
         """
-        like = attrs.evolve(run, head_start=None if run.has_computed_priority else run.head_start)
+        head_start = None if run.has_computed_priority else run.head_start
+        like = attrs.evolve(run, head_start=head_start, signal_tenants=())
         if run.size == 1:
             self._without_filters.classify(like)
         if run.size > 1 or (like.unclassified and run.started_at is not None):
             return run
         if run.started_at is None:
             return like
-        return attrs.evolve(run, key=like.key, tenant=(run if self.has_sessions else like).tenant)
+        tenant = (run if self.has_sessions else like).tenant
+        return attrs.evolve(run, key=like.key, tenant=tenant, signal_tenants=like.heard_tenants)
 
     @cached_property
     def _without_filters(self) -> "Classifier":
@@ -117,7 +119,7 @@ class Classifier:
         if self.accept is not None and not plain_result(self.accept(trigger), "accept"):
             return False
         if run.parent is not None:
-            tenant = run.tenant
+            tenant = _name_if_any(self.tenant, trigger) if run.tenant is None else run.tenant
         else:
             tenant = None if self.tenant is None else _name(self.tenant(trigger))
         name_of = self.signal if run.parent is None else None
@@ -171,10 +173,10 @@ def _name(key: Hashable) -> str | None:
     return None if key is None else str(plain_result(key, "key, session, tenant or user_id"))
 
 
-def _name_if_any(fn: OfTrigger | None, signal: TriggerEvent) -> str | None:
-    """The function is written for triggers that start runs, so it may not fit a signal."""
+def _name_if_any(fn: OfTrigger | None, trigger: TriggerEvent) -> str | None:
+    """For a signal or a child, which may not fit a function that was written for others."""
     with suppress(Exception):
-        return None if fn is None else _name(fn(signal))
+        return None if fn is None else _name(fn(trigger))
     return None
 
 

@@ -4,7 +4,7 @@ import enum
 import json
 import math
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import attrs
 from attrs.validators import ge, gt, instance_of, lt, optional
@@ -12,6 +12,7 @@ from attrs.validators import ge, gt, instance_of, lt, optional
 from ..events import TriggerEvent
 from ..usage import Budget
 from ..values import in_seconds, in_seconds_if_any
+from .signals import NO_TENANT
 from .states import IN_PROGRESS, KEY_BUSY, MERGED, RunState
 
 _COUNT = attrs.validators.and_(instance_of(int), ge(1))
@@ -58,8 +59,10 @@ class Tenants:
 
     Each tenant has at most ``max_running`` runs under way and ``max_pending`` waiting, and its own
     ``throttle`` and ``budget``. Triggers for which ``fn`` gives ``None`` take turns as one more
-    tenant, which has no limits.
+    tenant, which has no limits. A signal reaches their runs with ``tenant=Tenants.NONE``.
     """
+
+    NONE: ClassVar[object] = NO_TENANT
 
     fn: Callable[[TriggerEvent], Hashable]
     max_running: int | None = attrs.field(default=None, kw_only=True, validator=optional(_COUNT))

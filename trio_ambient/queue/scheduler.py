@@ -1,6 +1,7 @@
 """Everything that can happen to a run, as one method each."""
 
 import math
+from collections.abc import Mapping
 
 import attrs
 
@@ -52,6 +53,7 @@ from .trees import Trees, note_not_undone
 
 # So that a great many timers that are due at once hold up neither Trio nor a database's lock.
 _TIMERS_AT_ONCE = 500
+_FORMER_TENANTS = 8
 _ALREADY_ACCEPTED = SignalLimits(2**62, 2**62)
 
 
@@ -123,9 +125,10 @@ class Scheduler:
 
     def relabel(self, run: RunState, like: RunState, now: float) -> None:
         """Follow the newest options, given a copy that they have labelled."""
-        # Children rely on the key that their parent lent them.
-        is_settled = run.state in (NEW, INCOMING, *FINAL) or run.ending or run.open_children
-        if is_settled or not self.has_newest_options:
+        if run.state in (NEW, INCOMING, *FINAL) or run.ending or not self.has_newest_options:
+            return
+        self._hear_signals_of(like.heard_tenants[-1][0], run, now)
+        if run.open_children:  # they rely on the key that it lent them
             return
         if run.state == RUNNING or (run.started_at, run.size) != (like.started_at, like.size):
             run.is_mislabelled |= labels_of(run) != labels_of(like)
@@ -258,8 +261,10 @@ class Scheduler:
     def news(self, run: RunState, question: Question, now: float) -> News:
         """From here on, a signal that the question names wakes the run."""
         table = self._table
-        # A child keeps its parent's tenant even in a queue whose signals have none.
-        tenants = {run.tenant} if self._flow.tenants else {run.tenant, None}
+        tenants = {tenant: _or_never(until) for tenant, until in run.heard_tenants}
+        tenants[run.tenant] = math.inf
+        if not self._flow.tenants:  # a child keeps its parent's, in a queue whose signals have none
+            tenants[None] = math.inf
         if question.signals or run.awaits_signals:
             run.awaits_signals = bool(question.signals)
             names = {(tenant, each.name) for tenant in tenants for each in question.signals}
@@ -448,10 +453,23 @@ class Scheduler:
         periods = filter(None, (self._totals.mislabelled, self._totals.relabelling))
         return self.has_newest_options and any(a <= run.accepted_at <= b for a, b in periods)
 
-    def _signals_for(self, tenants: set[str | None], query: SignalQuery) -> list[SignalState]:
+    def _hear_signals_of(self, tenant: str | None, run: RunState, now: float) -> None:
+        """What was sent to its former tenant until now stays its own."""
+        *earlier, (former, _) = run.heard_tenants
+        if tenant != former:
+            # Once `tenants` is removed, senders may go on naming one for a while.
+            until = None if tenant is None else max(now, self._totals.last_signal)
+            run.signal_tenants = [*earlier[-_FORMER_TENANTS:], [former, until], [tenant, None]]
+            if run.awaits_signals:
+                self._trees.wake(run, now)
+
+    def _signals_for(
+        self, tenants: Mapping[str | None, float], query: SignalQuery
+    ) -> list[SignalState]:
         name, since, limit = query
         found = (s for each in tenants for s in self._table.signals((each, name), since, limit))
-        return sorted(found, key=lambda signal: signal.sent_at)[:limit]
+        heard = (signal for signal in found if signal.sent_at <= tenants[signal.tenant])
+        return sorted(heard, key=lambda signal: signal.sent_at)[:limit]
 
     def _accept_child(self, child: RunState, limits: PendingLimits, now: float) -> None:
         assert child.parent is not None

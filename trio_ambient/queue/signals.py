@@ -8,6 +8,9 @@ from ..values import checked_size, to_json
 
 _MAX_TEXT = 1000
 
+NO_TENANT = object()
+"""As a signal's tenant. ``None`` would not do, since that is also one that was forgotten."""
+
 SignalName = tuple[str | None, str]
 """A tenant, and a name within it."""
 
@@ -53,7 +56,11 @@ def checked_signal(
     if not 0 < len(name) <= _MAX_TEXT:
         raise ValueError(f"the name of a signal has 1 to {_MAX_TEXT:,} characters")
     if needs_tenant and tenant is None:
-        raise ValueError("this queue has `tenants`, so a signal needs a `tenant`")
+        raise ValueError(
+            "this queue has `tenants`, so a signal needs a `tenant`: for runs that have none, "
+            "that is `Tenants.NONE`, or `--no-tenant` in the command"
+        )
+    tenant = None if tenant is NO_TENANT else tenant
     text = checked_size(to_json(payload), "a signal's payload")
     return SignalState(name, text, _as_text(id), _as_text(tenant), labels=[_as_text(owner)] * 3)
 

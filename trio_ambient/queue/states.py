@@ -150,6 +150,8 @@ class RunState:
     revision: int = 0  # counts what the queue has had to tell its code
     woken_at_revision: int = 0  # the latest that its code may have been waiting for
     signals_since: float | None = None  # in place of `accepted_at`
+    # Set once a deploy gives it another tenant. See `heard_tenants`.
+    signal_tenants: Sequence[Sequence[Any]] = ()
     awaits_signals: bool = False
     awaits_budget: bool = False
     submitted_by: Sequence[str] = ()  # the run that submitted it, and that run's ancestors
@@ -186,6 +188,11 @@ class RunState:
     @property
     def first_signal_time(self) -> float:
         return self.accepted_at if self.signals_since is None else self.signals_since
+
+    @property
+    def heard_tenants(self) -> Sequence[Sequence[Any]]:
+        """Those whose signals it is given, each with the time until which, and the present last."""
+        return self.signal_tenants or [(self.tenant, None)]
 
     def take_labels(self, other: "RunState") -> None:
         self.key, self.session, self.tenant = other.key, other.session, other.tenant

@@ -16,6 +16,7 @@ from starlette.responses import Response
 from ...errors import AmbientError
 from ...events import TriggerEvent
 from ...queue.records import RunRecord, short_id
+from ...queue.signals import NO_TENANT
 from ...stores import Store
 from ..formats import brief, count_of, sentence
 from ..page import PageContext, Problem, parse_json
@@ -76,7 +77,8 @@ async def _signal(ctx: PageContext, run_id: str) -> Response:
         payload = await parse_json(ctx.form.get("payload", "").strip() or "null", "The payload")
         if wait in waits_of(run, steps):
             signal_id = _digest([run.id, wait_id, name, payload])
-            await sender.signal(name, payload, id=signal_id, tenant=location.signals_tenant(run))
+            tenant = NO_TENANT if (its := location.signals_tenant(run)) is None else its
+            await sender.signal(name, payload, id=signal_id, tenant=tenant)
         elif wait.value != {"name": name, "payload": payload}:
             return ctx.done(_TOO_LATE, "runs", run_id)
     except ValueError as error:

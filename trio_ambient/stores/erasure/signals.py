@@ -87,7 +87,7 @@ async def _audience_of(database: Database, queue: QueueName) -> _Audience:
     audience = _Audience({}, set())
 
     def note(run: RunState) -> bool:
-        for tenant in _tenants_heard_by(run.tenant):
+        for tenant in {None, *(each for each, _ in run.heard_tenants)}:
             earliest = audience.since.get(tenant, math.inf)
             audience.since[tenant] = min(earliest, run.first_signal_time)
         return run.has_entries
