@@ -423,8 +423,9 @@ class AmbientAgent:
         needs_tenant = self._settings.classifier.tenant is not None
         if tenant not in (None, Tenants.NONE) and not needs_tenant:
             raise ValueError(f"{self.name!r} has no `tenants`, so a signal takes no `tenant`")
+        queue = self._own_queue()
         await send_signal(
-            self._own_queue(), checked_signal(name, payload, id, tenant, needs_tenant, owner)
+            queue, checked_signal(name, payload, id, tenant, needs_tenant, owner), payload
         )
 
     def handle(self, run_id: str) -> RunHandle:

@@ -1,102 +1,15 @@
-"""A replay goes on though its classes generate defaults, or a deploy changes their fields."""
+"""A replay goes on though a deploy adds fields to its classes, or removes some."""
 
 import dataclasses
-from dataclasses import dataclass, field, make_dataclass
+from dataclasses import field, make_dataclass
 from typing import Any
 from uuid import UUID, uuid4
 
-import attrs
 import pytest
 
-from trio_ambient import FailRun, Retry, current_run
+from trio_ambient import Retry, current_run
 
 from .system import Log
-
-
-@dataclass
-class Line:
-    ref: UUID = field(default_factory=uuid4)
-
-
-@attrs.define
-class Parcel:
-    ref: UUID = attrs.Factory(uuid4)
-
-
-@dataclass
-class Basket:
-    lines: list[Line]
-    parcels: dict[str, Parcel | None]
-    gift: Line = field(default_factory=Line)
-
-
-def model():
-    pydantic = pytest.importorskip("pydantic")
-
-    class Keys(pydantic.BaseModel):
-        token: pydantic.SecretStr = pydantic.SecretStr("s3cret")
-
-    class Item(pydantic.BaseModel):
-        ref: UUID = pydantic.Field(default_factory=uuid4, alias="Ref")
-
-    class Cart(pydantic.BaseModel):
-        items: list[Item] = pydantic.Field(alias="Items")
-        keys: Keys = pydantic.Field(default_factory=Keys)
-
-    return Cart
-
-
-GIVEN = UUID(int=7)
-
-
-@pytest.mark.parametrize(
-    ("kind", "sent"),
-    [
-        (lambda: Line, {}),
-        (lambda: Basket, {"lines": [{}, {"ref": str(GIVEN)}], "parcels": {"a": {}, "b": None}}),
-        (model, {"Items": [{}, {"Ref": str(GIVEN)}]}),
-    ],
-    ids=["flat", "nested", "pydantic"],
-)
-async def test_every_attempt_gets_the_defaults_that_the_first_generated(system, kind, sent):
-    log, seen = Log(), []
-
-    async def handler(trigger):
-        seen.append(trigger.payload)
-        if len(seen) == 1:
-            raise ConnectionError("before any step")
-        await current_run().step("charge", log.do, trigger.payload)
-        await current_run().sleep("pause", 10)
-        if len(seen) == 3:
-            raise FailRun("a dead letter", retry=False)
-
-    async with system:
-        ambient = await system.start(handler, payload=kind(), retry=Retry(2))
-        handle = await ambient.submit(sent)
-        assert "a dead letter" in await system.error_of(handle)
-        await ambient.inspector.retry(handle.id)
-        await system.result_of(handle)
-        await system.result_of(await ambient.submit(sent))
-        assert (await handle.record()).trigger.payload == sent
-    assert seen[:4] == [seen[0]] * 4
-    assert seen[4] != seen[0]
-    assert (repr(GIVEN) in repr(seen[3])) == bool(sent)
-    assert log == [seen[0], seen[4]]
-
-
-async def test_a_replay_that_undoes_gets_those_defaults_too(system):
-    undone = []
-
-    async def handler(trigger):
-        async def undo(ref):
-            undone.append(ref == str(trigger.payload.ref))
-
-        await current_run().step("charge", Log().do, trigger.payload.ref, undo=undo)
-        raise FailRun("no", retry=False)
-
-    async with system:
-        await system.error_of(await (await system.start(handler, payload=Line)).submit({}))
-    assert undone == [True]
 
 
 def order_with(*added, name="Order"):
@@ -174,62 +87,104 @@ async def test_a_follow_up_is_not_taken_for_one_of_another_class_or_with_other_v
     assert [(each["id"], each.get("note")) for each in got] == [(1, None), (1, "a"), (2, "")]
 
 
-def charging(log, change, undo=None):
+def charging(log, change):
     async def charge(order):
         return await log.do(f"charge {order.id}")
 
     async def fulfil(trigger):
         order = dataclasses.replace(trigger.payload, **change)
-        await current_run().step("charge", charge, order, undo=undo or log.undo)
+        await current_run().step("charge", charge, order, undo=log.undo)
         await current_run().wait_for("shipped")
 
     return fulfil
 
 
-async def test_a_step_is_recognized_though_its_class_was_renamed_as_well(stored):
+async def test_a_step_whose_arguments_changed_is_not_done_again_while_it_stands(stored):
+    log = Log()
     async with stored:
-        old = await stored.start(handler := charging(log := Log(), {}), payload=order_with())
+        old = await stored.start(charging(log, {}), payload=order_with())
         handle = await old.submit(ORDER)
         await stored.wait(5)
         await stored.stop(old)
-        new = await stored.start(handler, payload=order_with(ADDED["a default"], name="Purchase"))
+        kind = order_with(ADDED["a default"])
+        new = await stored.start(charging(log, {"id": 2}), payload=kind)
         await new.signal("shipped")
+        for _ in range(2):
+            assert "run.step_changed" in await stored.error_of(handle)
+            assert "same arguments" in (await handle.record()).not_undone[0]
+            await new.inspector.retry(handle.id)
+        await stored.error_of(handle)
+        await stored.stop(new)
+        rolled_back = await stored.start(charging(log, {}), payload=kind)
+        await rolled_back.inspector.retry(handle.id)
         await stored.result_of(handle)
     assert log == ["charge 1"]
 
 
-async def deploy_another_id(stored, log, undo=None):
-    """Gives the new worker, and the run that its code has made a dead letter."""
-    old = await stored.start(charging(log, {}), payload=order_with())
-    handle = await old.submit(ORDER)
-    await stored.wait(5)
-    await stored.stop(old)
-    new = await stored.start(charging(log, {"id": 2}, undo), payload=order_with(ADDED["a default"]))
-    await new.signal("shipped")
-    assert "run.step_changed" in await stored.error_of(handle)
-    return new, handle
+Freeze = make_dataclass("Freeze", [("account", int)])
+Close = make_dataclass("Close", [("account", int), ("reason", str)])
+Mail = make_dataclass("Mail", [("to", str)])
+Noted = make_dataclass("Freeze", [("account", int), ("to", str)])
 
 
-async def test_a_step_whose_arguments_really_changed_is_undone_before_it_runs_anew(stored):
-    async with stored:
-        worker, handle = await deploy_another_id(stored, log := Log())
-        assert (await handle.record()).not_undone == ()
-        await worker.inspector.retry(handle.id)
-        await stored.result_of(handle)
-    assert log == ["charge 1", "undo charge 1", "charge 2"]
+@pytest.mark.parametrize(
+    ("before", "after", "status"),
+    [
+        ([Freeze(1)], [Close(1, "fraud")], "dead"),
+        ([[Freeze(1), Mail("a")]], [[Mail("a"), Freeze(1)]], "dead"),
+        ([Freeze(1), Mail("a")], [Noted(1, "b"), Mail("a")], "completed"),
+    ],
+    ids=["another class", "another order", "a field that another argument has"],
+)
+async def test_only_arguments_of_the_same_classes_are_alike(stored, before, after, status):
+    async def act(*arguments):
+        pass
 
-
-async def test_a_step_whose_undo_failed_does_not_run_anew_until_that_has_succeeded(stored):
-    log = Log()
-
-    async def refund(payment):
-        await log.fail("refund", times=2)
+    async def handler(trigger):
+        await current_run().step("act", act, *arguments)
+        await current_run().wait_for("deployed")
 
     async with stored:
-        worker, handle = await deploy_another_id(stored, log, refund)
-        for still_charged in (1, 0):
-            await worker.inspector.retry(handle.id)
-            assert len((await stored.end_of(handle)).not_undone) == still_charged
-        await worker.inspector.retry(handle.id)
-        await stored.result_of(handle)
-    assert log == ["charge 1", "refund", "refund", "refund", "charge 2"]
+        arguments = before
+        handle = await (worker := await stored.start(handler)).submit(None)
+        await stored.wait(5)
+        arguments = after
+        await worker.signal("deployed")
+        assert (await stored.end_of(handle)).status == status
+
+
+@pytest.mark.parametrize("is_answered_first", [True, False])
+async def test_an_open_question_is_not_asked_again_when_it_gains_a_field(stored, is_answered_first):
+    async def handler(trigger):
+        return await current_run().ask(trigger.payload)
+
+    async with stored:
+        handle = await (old := await stored.start(handler, payload=order_with())).submit(ORDER)
+        await stored.wait(5)
+        [approval] = await old.approvals()
+        await stored.stop(old)
+        if is_answered_first:
+            await approval.approve(answer="yes")
+        await stored.start(handler, payload=order_with(ADDED["a default"]))
+        if not is_answered_first:
+            await approval.approve(answer="yes")
+        assert await stored.result_of(handle) == "yes"
+
+
+async def test_a_signal_is_not_sent_again_when_its_payload_gains_a_field(stored):
+    async def count_payments(trigger):
+        return [bool(await current_run().wait_for("paid", timeout=60)) for _ in range(2)]
+
+    async def pay(trigger):
+        await books.signal("paid", trigger.payload)
+        assert current_run().attempt > 1
+
+    async with stored:
+        counting = await (books := await stored.start(count_payments)).submit(None)
+        old = await stored.start(pay, payload=order_with(), retry=Retry(2, initial_delay=20))
+        paying = await old.submit(ORDER)
+        await stored.wait(5)
+        await stored.stop(old)
+        await stored.start(pay, payload=order_with(ADDED["a default"]))
+        await stored.result_of(paying)
+        assert await stored.result_of(counting) == [True, False]

@@ -211,6 +211,20 @@ async def test_a_run_keeps_the_signals_that_were_sent_before_its_tenant_changed(
         assert await system.result_of(handle) == ["before", "after"]
 
 
+async def test_a_run_hears_its_old_tenant_only_until_there_are_tenants_again(system):
+    async with system:
+        [handle] = await backlog(system, ["b1"], hear_twice, tenants=Tenants(lambda each: "a"))
+        worker, queue = await system.start(hear_twice, "q"), system.store.queue("q")
+        await queue.signal("go", "a sender that lags", tenant="a")
+        await system.wait(5)
+        await system.stop(worker)
+        await system.start(hear_twice, "q", tenants=Tenants(first_letter))
+        await system.wait(5)
+        await queue.signal("go", "another's", tenant="a")
+        await queue.signal("go", "its own", tenant="b")
+        assert await system.result_of(handle) == ["a sender that lags", "its own"]
+
+
 async def parent_of_a_sleeper(trigger):
     if trigger.payload == "a child":
         return await current_run().sleep("nap", 20)

@@ -13,7 +13,9 @@ from .._nursery import open_plain_nursery
 from ..errors import AmbientError, Defer
 from ..events import Content, Event, TriggerEvent
 from ..run.asking import on_question
+from ..run.journal import final_error
 from ..run.parts import Moment, listening, run_under_way
+from ..run.run import Run
 from ..run.steering import steering_error
 from ..sessions import InMemorySessionService, Session, SessionService
 from ..sessions.session import session_not_found
@@ -181,6 +183,8 @@ class Runner:
             ctx = Context(turn, self.agent)
             if run is not None and run._attempt.run.has_entries:
                 await note_what_was_undone(ctx, run)
+            if run is not None and (run._attempt.run.has_entries or run._attempt.run.asked):
+                _check_same_agent(ctx, run)
             if run is not None and run._search is not None:
                 run._search.listeners.append(partial(note_undone_calls, ctx))
             try:
@@ -196,6 +200,25 @@ class Runner:
                 raise
             if state.has_unsaved:
                 await ctx.emit(Event())
+
+
+def _check_same_agent(ctx: Context, run: Run) -> None:
+    """Progress is kept under its agent's name, so under another all would be done again."""
+    is_own_turn = ctx.invocation_id == run.id and ctx.agent is getattr(
+        run._host.owner, "agent", None
+    )
+    if not is_own_turn or ctx.agent._starts_from_the_top or run._search is not None:
+        return
+    paths = [path for path, step in ctx._turn.progress.steps().items() if step.open_calls]
+    members = (each.scope[1:].partition(">")[0] for each in run._journal.entries.values())
+    for path in (*paths, *(each for each in members if "@1/" in each)):
+        if not f"{path}/".startswith(f"{ctx.agent.name}@1/"):
+            began = path.partition("@1")[0]
+            raise final_error(
+                "run.step_changed",
+                f"this run was begun by the agent {began!r}, so {ctx.agent.name!r} would repeat "
+                "its work: give the agent its old name and retry this run",
+            )
 
 
 async def _record_state(ctx: Context, moment: Moment) -> None:

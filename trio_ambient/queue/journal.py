@@ -23,7 +23,7 @@ CHILD: Final = "child"
 FOLLOW_UP: Final = "follow-up"
 ROUND: Final = "round"  # counts the times that `Defer` has started some code over
 UNDONE_PART: Final = "undone part"  # a tool call or a team member, whose session has yet to say so
-DEFAULTS: Final = "defaults"  # those that were generated for its payload's fields
+DEFAULTS: Final = "defaults"  # those that were generated for the fields of a value
 OWN_CALLS: Final = frozenset({STEP, SLEEP, SIGNAL, CALL, MAP, ASK})
 
 STARTED: Final = "started"

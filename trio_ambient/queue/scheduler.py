@@ -455,13 +455,14 @@ class Scheduler:
 
     def _hear_signals_of(self, tenant: str | None, run: RunState, now: float) -> None:
         """What was sent to its former tenant until now stays its own."""
-        *earlier, (former, _) = run.heard_tenants
-        if tenant != former:
-            # Once `tenants` is removed, senders may go on naming one for a while.
-            until = None if tenant is None else max(now, self._totals.last_signal)
-            run.signal_tenants = [*earlier[-_FORMER_TENANTS:], [former, until], [tenant, None]]
-            if run.awaits_signals:
-                self._trees.wake(run, now)
+        if tenant == run.heard_tenants[-1][0]:
+            return
+        # Once `tenants` is removed, senders may go on naming one for a while.
+        cut_off = max(now, self._totals.last_signal) if self._flow.tenants else None
+        former = [[each, until or cut_off] for each, until in run.heard_tenants[-_FORMER_TENANTS:]]
+        run.signal_tenants = [*former, [tenant, None]]
+        if run.awaits_signals:
+            self._trees.wake(run, now)
 
     def _signals_for(
         self, tenants: Mapping[str | None, float], query: SignalQuery

@@ -299,9 +299,7 @@ class Call:
         old = self.journal.entries.get(self.key)
         generation = 0 if old is None else old.generation
         if old is not None and old.status != FORGOTTEN:
-            is_same = old.digest == digest or are_alike(old.fields, fields)
-            # An undo is given only its step's result, so the arguments do not matter to it.
-            if old.kind == kind and (is_same or self.run._search is not None):
+            if old.kind == kind and (old.digest == digest or are_alike(old.fields, fields)):
                 return old
             # To replace a step that has yet to be undone would lose its undo.
             if not old.may_change or old.needs_undo:

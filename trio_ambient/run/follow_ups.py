@@ -55,9 +55,8 @@ def default_id(caller: "Run", queue: str, content: object, fields: Fields | None
 
 
 def content_fields(queue: str, content: object) -> Fields | None:
-    """With its class, since no name keeps it apart from another's that has the same fields."""
     path = part.path if (part := current_part()) else ""
-    return FieldDigests(queue + path, type(content).__name__, content).result()
+    return FieldDigests(queue + path, content).result()
 
 
 def content_digest(queue: str, content: object) -> str:
@@ -97,13 +96,18 @@ async def put_once(
         await search.stop_here()
     handles = await put_some(runs[:count], due)
     for key, handle in zip(keys, handles, strict=False):
-        entry = Entry(key, FOLLOW_UP, status=DONE, run_id=handle.id)
-        if (fields := caller._fields_to_record.pop(key, None)) is not None:
-            now = caller._attempt.consumer.now()
-            entry = entry._replace(digest=key.partition("/")[0], fields=fields, started_at=now)
+        fields = caller._fields_to_record.pop(key, None)
         if not isinstance(handle, FilteredOut):
-            journal.put(entry)
+            note_sent(caller, key, fields, handle.id)
     return handles
+
+
+def note_sent(caller: "Run", key: str, fields: Fields | None, run_id: str | None = None) -> None:
+    entry = Entry(key, FOLLOW_UP, status=DONE, run_id=run_id)
+    if fields is not None:
+        now = caller._attempt.consumer.now()
+        entry = entry._replace(digest=key.partition("/")[0], fields=fields, started_at=now)
+    caller._journal.put(entry)
 
 
 def _key_of(caller: "Run", queue: Queue, run: RunState) -> str:

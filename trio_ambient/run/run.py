@@ -20,6 +20,7 @@ from ..queue.records import RunRecord
 from ..queue.states import LEASE_LOST, SHUTDOWN, UNLOADED
 from . import asking, children, follow_ups, signals, steps, waits
 from .calls import Replay
+from .defaults import keep_defaults
 from .events import offer
 from .fields import EarlierContents, Fields
 from .handle import RunHandle, on_terms
@@ -252,6 +253,13 @@ class Run:
                 self._triggers = tuple(as_kind(each, kind) for each in self._triggers)
             except BadPayload as error:
                 self._attempt.error = error
+
+    async def _keep_generated_defaults(self) -> None:
+        """They are committed before any code has seen them."""
+        twins = [as_kind(each, self._host.payload_type) for each in self._attempt.run.triggers]
+        payloads = ([each.payload for each in triggers] for triggers in (self._triggers, twins))
+        if keep_defaults(self._journal, "payload", *payloads):
+            await self._journal.commit()()
 
     async def _load_journal(self) -> None:
         self._journal.absorb(await self._attempt.consumer.news(self._attempt, Question(None)))

@@ -16,7 +16,7 @@ from ..queue.records import as_date
 from ..queue.signals import SignalQuery, SignalState
 from ..values import to_json
 from .calls import Call, check_may_begin, digest_of
-from .follow_ups import default_id
+from .follow_ups import content_fields, default_id, note_sent
 from .parts import run_under_way
 from .waits import Wait, checked_duration, checked_time
 
@@ -43,11 +43,16 @@ class Signal:
     sent_at: datetime
 
 
-async def send_signal(queue: Queue, signal: SignalState) -> None:
+async def send_signal(queue: Queue, signal: SignalState, payload: object) -> None:
     """Inside a run, its ``id`` defaults to one that a replay will give again."""
     if (caller := run_under_way()) is not None:
         if signal.id is None:
-            signal = signal._replace(id=default_id(caller, f"!{queue.name}", signal))
+            fields = content_fields(f"!{[queue.name, signal.name, signal.tenant]}", payload)
+            signal = signal._replace(
+                id=(id := default_id(caller, f"!{queue.name}", signal, fields))
+            )
+            if fields is not None:
+                note_sent(caller, id.removeprefix(f"{caller.id}/"), fields)
         if caller._is_repeating():
             await trio.lowlevel.checkpoint()
             return

@@ -24,6 +24,7 @@ from ..errors import (
 from ..queue.journal import DONE, STARTED, STEP, Entry
 from ..values import NotAValue, canonical, checked_size, from_json, return_type, seconds, to_json
 from .calls import Call, digest_of
+from .defaults import generates_defaults, keep_defaults
 from .fields import FieldDigests
 from .parts import Moment, announce, new_part
 from .retry import Retry
@@ -76,12 +77,17 @@ async def step(run: "Run", name: str, options: StepOptions, args: Sequence[objec
         entry = await call.outcome()
     if entry.status != DONE:
         raise call.raising(_error_of(entry, cause))
-    return value_of(entry, options)
+    return value_of(run, entry, options)
 
 
-def value_of(entry: Entry, options: StepOptions) -> Any:
+def value_of(run: "Run", entry: Entry, options: StepOptions) -> Any:
+    text, kind = entry.value or "null", return_type(options.fn)
     try:
-        return from_json(entry.value or "null", return_type(options.fn))
+        value = from_json(text, kind)
+        if generates_defaults(kind):  # for a field that the class has gained since
+            name = f"{entry.key} {entry.generation}"
+            keep_defaults(run._journal, name, [value], [from_json(text, kind)])
+        return value
     except ValueError as error:
         why = f"its result does not fit its function's return annotation: {error}"
         raise advise_retry(StepFailed(entry.name, "ValueError", why), permanent=True) from None

@@ -213,7 +213,8 @@ async def _undo_step(run: "Run", step: Entry, options: StepOptions | None) -> st
     if step.status != DONE:
         return step.error or "it was interrupted, and may or may not have taken effect"
     if options is None:
-        return _earlier_failure(run, step) or "the run's code no longer comes to it with an undo"
+        why = "the run's code no longer comes to it with the same arguments and an undo"
+        return _earlier_failure(run, step) or why
     undo, journal, now = options.undo, run._journal, run._attempt.consumer.now
     assert undo is not None
     entry = Entry(f"undo {step.key}", UNDO, step.name, started_at=now(), scope=step.scope)
@@ -222,7 +223,7 @@ async def _undo_step(run: "Run", step: Entry, options: StepOptions | None) -> st
         timeout = UNDO_SECONDS if options.timeout == math.inf else options.timeout
         with new_part(f"{entry.key} {step.generation}", step_id=f"{id_of(run, step)}-undo"):
             await run._activity.take_slot()
-            await in_time(timeout, undo, value_of(step, options))
+            await in_time(timeout, undo, value_of(run, step, options))
 
     error = await with_retries(once, options.retry)
     entry = entry._replace(status=DONE, order=journal.next_order(), finished_at=now())

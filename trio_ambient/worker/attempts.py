@@ -26,7 +26,6 @@ from ..queue.states import BY_WRAPPER, SMALLEST, SUBMITTED, UNLOADED, Ending, Ou
 from ..queue.statistics import Counters, describe
 from ..run.asking import start_new_round
 from ..run.events import break_off
-from ..run.fields import keep_generated_defaults
 from ..run.host import Host
 from ..run.journal import final_error
 from ..run.outputs import RunOutput
@@ -82,7 +81,7 @@ class Attempts:
                 if attempt.run.has_journal:
                     await run._load_journal()
                 if self.host.generates_defaults and attempt.error is None:
-                    await keep_generated_defaults(run)
+                    await run._keep_generated_defaults()
                 if attempt.run.ending is not None:
                     ending = await undo_steps(run, self.work)
                 else:

@@ -16,7 +16,7 @@ from ..queue.classifier import Classifier
 from ..queue.interface import Consumer, ConsumerTerms, Queue, Sender
 from ..queue.statistics import Counters
 from ..run.asking import OnApproval, on_question
-from ..run.fields import generates_defaults
+from ..run.defaults import generates_defaults
 from ..run.follow_ups import wait_for_room
 from ..run.handle import HandleTerms
 from ..run.host import Host

@@ -12,12 +12,12 @@ import trio
 
 from ..._containment import run_contained
 from ..._nursery import leaves, open_plain_nursery, unwrap
-from ...errors import Suspend, describe_error, without_stand_in
+from ...errors import FailRun, Suspend, describe_error, without_stand_in
 from ...events import Event, FunctionCall
 from ...events.event import as_event
 from ...run.approval import schema_faults
 from ...run.asking import WEEK, checked_timeout
-from ...run.parts import Part, new_part
+from ...run.parts import Part, current_part, new_part, run_under_way
 from ...run.steering import Steering, steering_error
 from ..agent import Context
 from ..tracing import span
@@ -66,7 +66,7 @@ class ToolResult:
         """What the tool had asked of the agent no longer counts."""
         self.is_settled, self.transfer_to = True, None
         self.pending = self.escalate = self.skip_summarization = False
-        self.stopped_by = steering_error([error])
+        self.stopped_by = steering_error([error]) or _lost_progress(self.call, error)
         self.response = {} if self.stopped_by else {"error": _report(unwrap(error), self.call)}
 
 
@@ -234,6 +234,24 @@ async def run_tool(ctx: Context, tools: Tools, result: ToolResult) -> None:
     with span(f"execute_tool {tool.name}", attributes):
         result.response = await tool.call(args, tool_ctx)
     result.is_settled, result.pending = True, tool.long_running
+
+
+def _lost_progress(call: FunctionCall, error: BaseException) -> FailRun | None:
+    """For a replay that failed on its way. A model that heard only of that would call again."""
+    if (run := run_under_way()) is None or not run._attempt.run.has_entries:
+        return None
+    part = current_part()
+    path = part.path if part else ""
+    line = run._replay.lines.get(f"{path.removesuffix(f'>{call.id}')}>{call.id}")
+    missed = (each for each in line.unreached.values() if not each.concurrent) if line else ()
+    if (entry := next(iter(missed), None)) is None:
+        return None
+    failure = FailRun(
+        f"a replay of tool {call.name!r} failed before it came to {entry.name!r} again: if a "
+        "deploy has changed the tool, roll that back and retry this run"
+    )
+    failure.__cause__ = error
+    return failure
 
 
 def _report(error: BaseException, call: FunctionCall) -> str:

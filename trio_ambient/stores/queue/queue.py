@@ -125,7 +125,8 @@ class StoreQueue(Queue):
     ) -> None:
         """Send a signal, as ``AmbientAgent.signal`` does, whether or not any worker is up."""
         needs_tenant = tenant is None and bool(await self._read(has_tenants, text.name(self.name)))
-        await send_signal(self, checked_signal(name, payload, id, tenant, needs_tenant, owner))
+        signal = checked_signal(name, payload, id, tenant, needs_tenant, owner)
+        await send_signal(self, signal, payload)
 
     @property
     def schedules(self) -> Schedules:
