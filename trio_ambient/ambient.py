@@ -242,6 +242,7 @@ class AmbientAgent:
             version=version,
             signal=signal,
             has_sessions=invoker is not None,
+            has_users=callable(config.user_id),
             is_answer=config.answer_test(batch is not None) if may_answer else None,
         )
         self.schedules = Schedules(schedules)
@@ -545,8 +546,9 @@ class AmbientAgent:
                 yield
             return
         async with queue._opened() as store:
+            storage = QueueStorage(store, queue, [source.name for source in self.sources])
             for source in self.sources:
-                source.use_store(QueueStorage(store, queue))
+                source.use_store(storage)
             if isinstance(self._invoker, Runner):
                 self._invoker._offer_sessions(store.sessions)
             is_worker = not self._settings.intake_only

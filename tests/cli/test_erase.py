@@ -19,7 +19,7 @@ async def test_erase_says_what_it_deleted_and_what_it_could_not_check(location):
         code, printed = await cli(location, "erase", "--tenant=bob", "--user=system", "--json")
         assert (code, json.loads(printed)) == (
             0,
-            {"runs": 1, "sessions": 1, "unchecked": 0, "signals_left": 0},
+            {"runs": 1, "sessions": 1, "unchecked": 0, "signals_left": 0, "unlabelled": 0},
         )
         code, printed = await cli(location, "erase", "--queue", "echo")
         assert code == 1 and "say what to erase" in printed

@@ -6,16 +6,18 @@ from collections import Counter
 import pytest
 import trio
 
-from tests.journal.system import System
+from tests.journal.system import Log, System
 from trio_ambient import (
     Batch,
     Budget,
     FailRun,
     FunctionAgent,
     LlmAgent,
+    PollSource,
     Retry,
     Tenants,
     Throttle,
+    TriggerEvent,
     WhenBusy,
     current_run,
 )
@@ -161,6 +163,44 @@ async def test_a_worker_with_no_batch_gives_each_member_to_its_handler(system):
         handles = await backlog(system, ["a1", "a2", "a3"], batch=Batch(3))
         await system.start(handler, "q")
         assert await system.result_of(handles[0]) == ["a1", "a2", "a3"]
+
+
+@pytest.mark.parametrize("began_whole", [True, False])
+async def test_a_batch_does_not_repeat_its_steps_when_batching_changes(system, began_whole):
+    log, batch = Log(), {"batch": Batch(2)}
+
+    async def charge(given):
+        for each in given if isinstance(given, tuple) else [given]:
+            await current_run().step(f"charge {each.payload}", log.do, each.payload)
+        await current_run().wait_for("go")
+
+    before, after = (batch, {}) if began_whole else ({}, batch)
+    async with system:
+        handle, _ = await backlog(system, ["a1", "a2"], **batch)
+        old = await system.start(charge, "q", **before)
+        await system.wait(5)
+        await system.stop(old)
+        new = await system.start(charge, "q", **after)
+        await new.signal("go")
+        assert "restore the option" in await system.error_of(handle)
+        await system.stop(new)
+        await (await system.start(charge, "q", **before)).inspector.retry(handle.id)
+        await system.result_of(handle)
+    assert log == ["a1", "a2"]
+
+
+async def test_a_poll_repeats_nothing_when_tenants_are_added_or_removed(system):
+    async def fetch(cursor):
+        return [TriggerEvent("orders", "a1", id="1001")], None
+
+    handler = Handler()
+    async with system:
+        for tenants in (None, Tenants(first_letter), None):
+            source = PollSource("orders", fetch, every=10)
+            worker = await system.start(handler, "q", sources=source, tenants=tenants)
+            await system.wait(15)
+            await system.stop(worker)
+    assert handler.seen == ["a1"]
 
 
 async def test_a_worker_with_no_batch_shows_every_member_to_its_agent(system):

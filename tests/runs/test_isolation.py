@@ -11,9 +11,12 @@ from trio_ambient import (
     AmbientAgent,
     Batch,
     Defer,
+    FunctionAgent,
     LlmAgent,
+    PollSource,
     Retry,
     Tenants,
+    TriggerEvent,
     WhenBusy,
     current_run,
     open_store,
@@ -252,3 +255,41 @@ async def test_a_trigger_that_fails_three_times_is_counted_once(system):
         await system.error_of(await ambient.submit(None))
         counts = ambient.statistics()
     assert (counts.accepted, counts.failed, counts.retries, counts.cancelled) == (1, 1, 2, 0)
+
+
+@pytest.mark.parametrize(
+    "flow",
+    [{"when_busy": WhenBusy.REPLACE}, {"when_busy": WhenBusy.SKIP}, {"debounce": 5}],
+    ids=["replace", "skip", "debounce"],
+)
+@pytest.mark.parametrize("session", [None, lambda each: "main"], ids=["per trigger", "one name"])
+async def test_users_do_not_displace_each_other(system, flow, session):
+    async def reply(ctx):
+        await trio.sleep(2)
+        return ctx.trigger.payload
+
+    async with system:
+        options = {"user_id": lambda each: each.payload, "session": session}
+        ambient = await system.start(FunctionAgent("chat", reply), **options, **flow)
+        ann = await ambient.submit("ann")
+        await system.wait(1)
+        bob = await ambient.submit("bob")
+        assert [await system.result_of(each) for each in (ann, bob)] == ["ann", "bob"]
+
+
+async def test_a_poll_keeps_each_tenants_ids_apart(system):
+    feed, handled = ["a"], []
+
+    async def fetch(cursor):
+        return [TriggerEvent("orders", shop, id="1001") for shop in feed], None
+
+    async def note(trigger):
+        handled.append(trigger.payload)
+
+    async with system:
+        source = PollSource("orders", fetch, every=10)
+        await system.start(note, sources=source, tenants=Tenants(lambda each: each.payload))
+        await system.wait(15)
+        feed.append("b")
+        await system.wait(30)
+    assert handled == ["a", "b"]

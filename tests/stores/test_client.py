@@ -242,9 +242,13 @@ async def test_runs_and_signals_keep_their_order_while_no_worker_is_up(location,
         assert [await call(client.result, run, timeout=20) for run in (first, second)] == [1, 2]
 
 
+@pytest.mark.parametrize("as_trigger", [False, True])
 async def test_a_signal_that_was_in_time_counts_though_no_worker_was_up(
-    location, client, monkeypatch
+    location, client, monkeypatch, as_trigger
 ):
+    def send(name, **options):
+        (client.submit if as_trigger else client.signal)("q", name, **options)
+
     async def wait(trigger):
         return await current_run().wait_for(trigger.payload, timeout=3) is not None
 
@@ -257,11 +261,11 @@ async def test_a_signal_that_was_in_time_counts_though_no_worker_was_up(
             await ambient.drain()
     with connect(location) as connection:
         for name in ["for nobody"] * 40 + ["in time"]:
-            client.signal("q", name, connection=connection)
+            send(name, connection=connection)
         connection.commit()
     await trio.sleep(3.1)
-    client.signal("q", "late")
-    async with worker(location, wait):
+    send("late")
+    async with worker(location, wait, signal=lambda trigger: trigger.payload):
         assert [await call(client.result, each.id, timeout=20) for each in handles] == [True, False]
 
 

@@ -570,3 +570,15 @@ async def test_a_tenant_s_spending_goes_and_another_s_stays(location, name):
             assert holders_of(location, ANN) == []
     with connect(location) as connection:
         assert BOB in str(connection.execute("SELECT scope FROM ambient_windows").fetchall())
+
+
+async def test_a_dead_letter_whose_owner_is_unknown_is_counted(location):
+    async def handle(trigger):
+        pass
+
+    async with open_store(location) as store:
+        ambient = AmbientAgent.from_handler(handle, store=store, name="q", tenants=Tenants(who))
+        async with serving(ambient):
+            await ambient.submit({"not who": ANN})
+            await until_totals(store.queue("q"), dead=1)
+        assert await erase(store, tenant=ANN) == Erased(unlabelled=1)

@@ -23,9 +23,11 @@ async def erase(store: Store, as_json: bool, **match: Any) -> list[str]:
         return [json_line(attrs.asdict(erased))]
     left = f"runs that no worker has seen: {erased.unchecked}. The next deletes those that match"
     kept = f"signals that open runs may still need: {erased.signals_left}. Erase again later"
+    unknown = f"dead letters whose owner is unknown: {erased.unlabelled}. Discard any that match"
     return [
         f"runs: {erased.runs}",
         f"sessions: {erased.sessions}",
         *[left] * bool(erased.unchecked),
         *[kept] * bool(erased.signals_left),
+        *[unknown] * bool(erased.unlabelled),
     ]

@@ -50,6 +50,7 @@ class Classifier:
     signal: OfTrigger | None = attrs.field(default=None, validator=_plain_function)
     is_answer: Callable[[TriggerEvent], bool] | None = None
     has_sessions: bool = False
+    has_users: bool = False  # `user_id` is the user's own function, and not a constant
 
     @property
     def is_needed(self) -> bool:
@@ -92,6 +93,13 @@ class Classifier:
     def _without_filters(self) -> "Classifier":
         return attrs.evolve(self, accept=None, signal=None)
 
+    def tenant_of(self, trigger: TriggerEvent) -> str | None:
+        """For a source that remembers ids by itself, since each tenant's are its own."""
+        if self.tenant is not None and self.payload is not Any:
+            with suppress(BadPayload):
+                trigger = as_kind(trigger, self.payload)
+        return _name_if_any(self.tenant, trigger)
+
     def classify(self, run: RunState, refuses: bool = False) -> bool:
         """Label the run, or return false if it is filtered out or is a ``signal``.
 
@@ -131,13 +139,15 @@ class Classifier:
             run.signal = signal._replace(principal=trigger.principal, labels=labels)
             return False
         session = None if self.session is None else _name(self.session(trigger))
+        user = None if self.user_id is None else _name(self.user_id(trigger))
         key = session if self.key is None else _name(self.key(trigger))
         has_no_key_function = self.key is None and self.session is None
         needs_key = self.flow.batch or (has_no_key_function and self.flow.compares_triggers)
         if key is None and needs_key and run.parent is None:
             # With the tenant, so that no tenant waits in line behind another.
             key = trigger.source if tenant is None else f"{trigger.source} for {tenant}"
-        user = None if self.user_id is None else _name(self.user_id(trigger))
+        if self.key is None and self.has_users and self.flow.compares_triggers and key and user:
+            key = f"{key} of {user}"  # so that no user's trigger displaces another's
         head_start = run.head_start
         if head_start is None and self.priority is not None:
             head_start = checked_priority(self.priority(trigger))

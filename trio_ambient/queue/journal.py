@@ -81,6 +81,12 @@ class Entry(NamedTuple):
     def needs_undo(self) -> bool:
         return self.has_undo and not self.undone and self.status != FORGOTTEN
 
+    @property
+    def may_have_acted(self) -> bool:
+        """Whether it is a step or a child that must not simply be started again."""
+        is_work = self.kind in (STEP, CHILD) and self.status != FORGOTTEN
+        return is_work and (self.status == DONE or not self.repeatable)
+
     def written_at(self, now: float) -> "Entry":
         """A wait's length becomes a time, on the queue's clock."""
         if self.seconds is None or self.until is not None:

@@ -103,7 +103,8 @@ class Scheduler:
             self._transitions.end(run, SKIPPED, now, FILTERED)
             return
         if labelled.signal is not None:
-            self.signal(labelled.signal, _ALREADY_ACCEPTED, now)
+            sent_at = run.first_signal_time if run.not_before is None else now
+            self.signal(labelled.signal, _ALREADY_ACCEPTED, sent_at)
             self._transitions.end(run, SKIPPED, now, SIGNALLED)
             return
         self._admitter.take_labels(run, labelled, now)
@@ -209,7 +210,9 @@ class Scheduler:
         run.attempts_lost_to_crashes += ending.lost_to_crash
         if state in FINAL:
             if state == DEAD and run.rerun_failed:
-                self._table.forget_triggers(run)
+                run.rerun_failed = self._may_be_delivered_again(run)
+                if run.rerun_failed:
+                    self._table.forget_triggers(run)
             self._trees.close(run, state, now, run.stop or ending.note)
             return
         if run.is_mislabelled and not run.open_children:
@@ -445,6 +448,11 @@ class Scheduler:
             if has_crashed:
                 note_not_undone(run, f"its steps: {ending.error}")
         self._trees.go_on_closing(run, now)
+
+    def _may_be_delivered_again(self, dead: RunState) -> bool:
+        """A new run would repeat its steps. One for a batch's member would strand the others."""
+        entries = self._table.entries_of(dead) if dead.has_entries else ()
+        return dead.size == 1 and not any(entry.may_have_acted for entry in entries)
 
     def _mark_as_mislabelled(self, run: RunState) -> None:
         self._totals.mislabelled = spanning(self._totals.mislabelled, [run.accepted_at])

@@ -52,6 +52,7 @@ class Intake:
         if terms.classifier.is_needed:
             classify = terms.classifier.classify
             self._classify = (lambda run: classify(run, True)) if refuses_misfits else classify
+        self.tenant_of = terms.classifier.tenant_of
         self._terms = handle_terms
         # A store's copy is its JSON.
         self._copies = not (queue.durable or has_new_payloads)

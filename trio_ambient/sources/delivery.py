@@ -49,6 +49,10 @@ async def deliver_or_dead_letter(
     return await deliver(stand_in, commit=commit)
 
 
+def tenant_of(deliver: Deliver, trigger: TriggerEvent) -> str | None:
+    return deliver.tenant_of(trigger) if isinstance(deliver, Intake) else None
+
+
 def with_enqueue_timeout(deliver: Deliver, seconds: float) -> Deliver:
     """``deliver``, which raises ``trio.TooSlowError`` once it has waited this long.
 

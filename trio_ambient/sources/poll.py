@@ -18,7 +18,7 @@ from ..events import TriggerEvent
 from ..values import NotAValue, canonical, seconds
 from .backoff import Backoff
 from .cursor import CursorSource, Handover, MemoryCursor, NothingSeen, run_while_holding
-from .delivery import Deliver
+from .delivery import Deliver, tenant_of
 from .storage import Cursor, SeenItems, SourceStorage
 
 Fetch = Callable[[Any], Awaitable[tuple[Iterable[Any], Any]]]
@@ -122,10 +122,10 @@ class PollSource(CursorSource):
         # With a cursor that stands still, a repeated fetch cannot be told from the next one.
         fetch_name = await _name_fetch(self._history, start) if moves else None
 
-        items = list(items)
-        keys = {_key_of(item) for item in items if isinstance(item, TriggerEvent)}
+        keyed = [(item, _keys_of(item, deliver)) for item in items]
+        keys = {key for _, its_keys in keyed for key in its_keys}
         known = await reported.among(keys)
-        new = (i for i in items if not (isinstance(i, TriggerEvent) and _key_of(i) in known))
+        new = (item for item, its_keys in keyed if not _was_reported(its_keys, known))
 
         async def record() -> None:
             await reported.note(keys)
@@ -178,8 +178,22 @@ class _ReportedIds:
             last_seen.update(fresh)
 
 
-def _key_of(item: TriggerEvent) -> str:
-    return _digest([item.source, item.id])
+def _keys_of(item: object, deliver: Deliver) -> list[str]:
+    """For its id; and with a tenant, for that id in any tenant and in this one."""
+    if not isinstance(item, TriggerEvent):
+        return []
+    tenant = tenant_of(deliver, item)
+    endings: list[list[object]] = [[]] if tenant is None else [[], [None], [tenant]]
+    return [_digest([item.source, item.id, *ending]) for ending in endings]
+
+
+def _was_reported(keys: list[str], known: set[str]) -> bool:
+    """An id that was reported before a deploy added ``tenants``, or removed it, stays so."""
+    match [key in known for key in keys]:
+        case [at_all, to_any_tenant, to_this_tenant]:
+            return to_this_tenant if to_any_tenant else at_all
+        case found:
+            return any(found)
 
 
 def _digest_of_cursor(position: Any) -> str:

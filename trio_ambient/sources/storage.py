@@ -62,6 +62,10 @@ class SourceStorage(Protocol):
     def files(self) -> Sequence[Path]:
         """The store's own files, if it has any."""
 
+    @property
+    def source_names(self) -> Sequence[str]:
+        """Of all the ambient agent's sources."""
+
     def seen(self, name: str) -> SeenItems:
         """The items with this name, which are the same ones in every replica."""
 

@@ -260,6 +260,7 @@ class QueueStorage:
 
     _store: Store
     _queue: StoreQueue
+    source_names: Sequence[str]
 
     def cursor(self, name: str) -> StoreCursor:
         return self._store.cursor(f"{self._queue.name}/{name}", lease=self._queue._lease)

@@ -24,6 +24,7 @@ from ..errors import Defer
 from ..events import Content, Event, TriggerEvent
 from ..queue.records import session_id_of
 from ..queue.states import FINAL, RUNNING, UNLOADED, RunState
+from ..run.journal import final_error
 from ..run.parts import new_part
 from ..run.retry import Retry
 from ..run.run import Run
@@ -37,6 +38,7 @@ Prompt = str | Callable[[Any], str | Content]
 
 _Session = tuple[str, str]  # its user and its id
 
+_MEMBER = "trigger"  # names the part of each member of a batch that is handled one at a time
 _JSON = {str, int, float, bool, None, NoneType, list, dict, Any, object}
 
 
@@ -257,8 +259,10 @@ def handler_work(handler: Callable[[Any, Any], Any], agent: object, batched: boo
     """Calls ``handler(trigger, agent)``, or gives it all the triggers of a batch."""
 
     async def work(run: Run) -> object:
-        if len(triggers := run._triggers) > 1 and not batched:
-            return await work_on_each(run)
+        if len(triggers := run._triggers) > 1:
+            _check_same_batching(run, batched)
+            if not batched:
+                return await work_on_each(run)
         called = handler(triggers if batched else triggers[0], agent)
         if not isinstance(called, (CoroutineType, Awaitable)):  # the first is only a faster test
             await drive(called, run.emit)
@@ -276,8 +280,24 @@ def handler_work(handler: Callable[[Any, Any], Any], agent: object, batched: boo
         results = []
         for number, trigger in enumerate(run._triggers):
             run._triggers = (trigger,)
-            with new_part(f"trigger {number}"):
+            with new_part(f"{_MEMBER} {number}"):
                 results.append(await work(run))
         return results
 
     return work
+
+
+def _check_same_batching(run: Run, batched: bool) -> None:
+    """The members of a batch that are handled one at a time each have steps of their own."""
+    entries = run._journal.entries.values() if run._attempt.run.has_entries else ()
+    for entry in entries:
+        if (
+            entry.may_have_acted
+            and not entry.undone
+            and entry.scope.startswith(f">{_MEMBER} ") == batched
+        ):
+            raise final_error(
+                "run.step_changed",
+                f"this batch took the step {entry.name!r} {'without' if batched else 'with'} "
+                "`batch`, so it would repeat that: restore the option and retry this run",
+            )

@@ -65,6 +65,20 @@ async def test_what_changed_during_a_stop_is_reported_once(location, tmp_path):
         assert await changes() == []
 
 
+@pytest.mark.parametrize("existing", [False, True])
+async def test_a_watch_with_a_new_pattern_goes_on_where_it_was(location, tmp_path, existing):
+    root = tmp_path / "inbox"
+    async with running(root, location, pattern="{*.csv,marker*}") as changes:
+        write(root / "monday.csv"), write(root / "old.xlsx")
+        assert await changes() == [("created", "monday.csv")]
+    write(root / "meanwhile.csv")
+    async with running(root, location, existing=existing) as changes:
+        assert (
+            await changes()
+            == [("created", "meanwhile.csv"), ("created", "old.xlsx")][: 1 + existing]
+        )
+
+
 async def test_an_upgrade_repeats_no_file_whose_run_has_expired(location, tmp_path, caplog):
     root, ahead = tmp_path / "inbox", timedelta()
     write(root / "old")

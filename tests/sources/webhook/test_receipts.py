@@ -242,6 +242,11 @@ async def test_a_cancel_ends_the_waits_of_a_mount(autojump_clock):
     assert (await ask(mount, "GET", "/hook/runs/e-0"))[0] == 503
 
 
+async def test_the_receipt_of_a_signal_says_that_it_was_one(server):
+    async with serving(hook_on(server), signal=lambda trigger: "paid"):
+        assert await start(server, 1) == {"run": None, "status": "signalled"}
+
+
 async def test_a_list_of_cloudevents_gets_a_list_of_receipts(server):
     events = [{"specversion": "1.0", "source": "s", "id": id, "data": id} for id in "ab"]
     headers = {"content-type": "application/cloudevents-batch+json"}

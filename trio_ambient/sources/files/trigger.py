@@ -19,7 +19,7 @@ from ..source import EventSource
 from ..storage import SeenItems, SourceStorage
 from .notifications import Notifications
 from .selection import Selection
-from .tracker import Change
+from .tracker import SELECTION, Change
 from .tree import Tree
 from .watch import Watch
 
@@ -88,13 +88,14 @@ class FileWatchTrigger(EventSource):
         self._polling = polling
         pattern_suffix = "" if pattern == "*" else f"/{pattern}"
         self.name = f"files:{self.path}{pattern_suffix}" if name is None else name
-        self._seen: SeenItems = NothingSeen()
+        self._has_default_name = name is None
+        self._storage: SourceStorage | None = None
         self._stores_files: Sequence[Path] = ()
         self._delivering = trio.Lock()
 
     def use_store(self, storage: SourceStorage) -> None:
         """Remember in ``storage`` what was reported, and leave its own files out."""
-        self._seen, self._stores_files = storage.seen(self.name), storage.files
+        self._storage, self._stores_files = storage, storage.files
 
     async def run(
         self, deliver: Deliver, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
@@ -103,10 +104,13 @@ class FileWatchTrigger(EventSource):
 
         With a store, the next run reports the files that were still settling.
         """
-        seen, self._seen = self._seen, NothingSeen()
+        storage, self._storage = self._storage, None
+        seen = NothingSeen() if storage is None else storage.seen(self.name)
         # Asked first, so that the runs of a replica that has just made its first start don't count.
         forgotten_before = await seen.forgotten_before() if self._existing else None
         stored = await seen.read_all()
+        if not stored and storage is not None and self._has_default_name:
+            await seen.update(stored := await self._seen_under_last_pattern(storage))
         tree = await trio.to_thread.run_sync(Tree, self.path, self._selection, self._stores_files)
         notifications = Notifications(tree)
         watch = Watch(tree, notifications, self._settle)
@@ -123,6 +127,17 @@ class FileWatchTrigger(EventSource):
         """Wait for an accepted change to be remembered. Cancelling ends the wait."""
         async with self._delivering:
             pass
+
+    async def _seen_under_last_pattern(self, storage: SourceStorage) -> dict[str, Any]:
+        """The default name changes with the pattern, so the folder keeps a list of its watches."""
+        watches = storage.seen(f"watches of {self.path}")
+        numbers = await watches.read_all()
+        await watches.update({self.name: len(numbers)})
+        gone = numbers.keys() - {self.name, *storage.source_names}
+        stored = await storage.seen(max(gone, key=numbers.__getitem__)).read_all() if gone else {}
+        if (selection := stored.pop(SELECTION, None)) is None:
+            return {}
+        return stored | {SELECTION: selection}  # last, since it says that the rest is whole
 
     async def _deliver_change(self, deliver: Deliver, seen: SeenItems, change: Change) -> None:
         version = change.version

@@ -11,7 +11,7 @@ import trio
 
 from ...errors import AmbientError, FailRun
 from ...queue.records import RunRecord, result_of
-from ...queue.states import FINAL
+from ...queue.states import FINAL, SIGNALLED
 from ...run.handle import RunHandle
 from .http import Refusal
 from .request import Reply
@@ -161,6 +161,8 @@ class Receipts:
             if error.code != "run.not_found":
                 return _accepted_only(handle)
         else:
+            if record.note == SIGNALLED:
+                return {"run": None, "status": "signalled"}
             if self._own_triggers(record):
                 return {"run": record.id, "status": record.status}
         # All principals of a path share its ids, so a repeat can lead to someone else's run.

@@ -32,12 +32,15 @@ class Erased:
             them. The next worker deletes those that match, and does not run them.
         signals_left: How many signals that erased runs waited for are kept, since an open run may
             still be given them. A later erasure deletes them once none can.
+        unlabelled: How many dead letters are kept because nothing tells whose they are: their
+            payload did not fit, or a function of their trigger raised.
     """
 
     runs: int = 0
     sessions: int = 0
     unchecked: int = 0
     signals_left: int = 0
+    unlabelled: int = 0
 
 
 async def erase(database: Database, match: Match) -> Erased:
@@ -65,6 +68,7 @@ async def erase(database: Database, match: Match) -> Erased:
             await windows.delete_of_tenant(database, queue.stored, match.tenant)
     if match.is_whole_tenant and match.queue is None:
         await windows.delete_of_tenant(database, ALL_QUEUES, match.tenant)
+    erased.unlabelled = await runs.count_unlabelled_dead(database, match.queue)
     await _rewrite_file(database)
     return erased
 

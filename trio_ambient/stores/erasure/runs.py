@@ -113,6 +113,10 @@ async def find_matching(database: Database, match: Match, turns: set[str]) -> li
     return await find(database, match.queue, Search(key=match.key, tenant=match.tenant), is_wanted)
 
 
+async def count_unlabelled_dead(database: Database, queue: str | None) -> int:
+    return len(await find(database, queue, Search("dead"), lambda run: run.unclassified))
+
+
 async def with_descendants(database: Database, runs: Iterable[FoundRun]) -> list[FoundRun]:
     found = {run.number: run for run in runs}
     level = list(found.values())

@@ -80,6 +80,8 @@ class QueueWatcher:
         """So that no wait times out on a signal that a client sent in time."""
         while (self._has_inbox_rows or not self._has_looked) and not self._has_ended:
             await self._pass_done.wait()
+        if self._classifier.signal is not None and self.totals.counts[INCOMING]:
+            await self.let_incoming_go_first()
 
     async def let_relabelling_go_first(self) -> None:
         """One pass: an old replica may keep making work for the next."""
