@@ -164,7 +164,8 @@ class Dovecot(Server):
         account = pwd.getpwuid(os.geteuid()) if os.geteuid() else pwd.getpwnam("nobody")
         self.folder.chmod(0o777)  # as root, Dovecot reads mail only as another user
         (self.folder / "passwords").write_text(f"{UNICODE_USER}:{{PLAIN}}{UNICODE_PASSWORD}\n")
-        (self.folder / "run/master.pid").unlink(missing_ok=True)
+        # A killed process may still hold a socket here, which would pass for a running server.
+        shutil.rmtree(self.folder / "run", ignore_errors=True)
         (settings := self.folder / "dovecot.conf").write_text(
             _DOVECOT.format(
                 folder=self.folder,
