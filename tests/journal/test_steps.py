@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from tests.harness import Manual
-from trio_ambient import AmbientError, Batch, Defer, FailRun, Retry, StepFailed, current_run
+from trio_ambient import AmbientError, Defer, FailRun, Retry, StepFailed, current_run
 from trio_ambient.run import journal
 
 from .system import Log, outline
@@ -314,26 +314,23 @@ async def test_deadlines_inside_a_step_and_around_the_agent_are_fine(system):
         await system.result_of(await ambient.submit(None))
 
 
-@pytest.mark.parametrize("stands", ["a step", "a batch", "nothing"])
-async def test_a_dead_letter_is_delivered_again_only_if_that_repeats_nothing(system, stands):
+@pytest.mark.parametrize("has_charged", [True, False])
+async def test_a_dead_letter_is_delivered_again_only_if_that_repeats_no_step(system, has_charged):
     log, source = Log(), Manual()
 
-    async def handler(given):
-        if stands == "a step":
+    async def handler(trigger):
+        if has_charged:
             await current_run().step("charge", log.do, "charge")
         await current_run().step("mail", log.fail, "mail", 1)
 
     async with system:
-        options = {"batch": Batch(2, max_wait=1)} if stands == "a batch" else {}
-        ambient = await system.start(handler, sources=source, **options)
-        for id in ("first", "second")[: 1 + (stands == "a batch")]:
-            await source.send(None, id=id)
-        await system.wait(5)
-        [dead] = (await ambient.inspector.find_runs(status="dead")).runs
-        await source.send(None, id="first")
-        await system.wait(5)
-        assert log.count("mail") == 1 + (stands == "nothing")
-        if stands != "nothing":
+        ambient = await system.start(handler, sources=source)
+        for _ in range(2):
+            await source.send(None, id="same")
+            await system.wait(5)
+        if has_charged:
+            assert log == ["charge", "mail"]
+            [dead] = (await ambient.inspector.find_runs()).runs
             await ambient.inspector.retry(dead.id)
             await system.result_of(ambient.handle(dead.id))
-    assert log == ["charge"] * (stands == "a step") + ["mail", "mail"]
+    assert log == ["charge"] * has_charged + ["mail", "mail"]

@@ -87,6 +87,20 @@ async def test_batch_with_duplicates(start):
     assert world.started == [("a", "b"), ("b", "a")]
 
 
+async def test_a_dead_batch_can_be_retried_though_one_of_its_triggers_came_again(start):
+    async with start(batch=PAIRS) as world:
+        for payload in "ab":
+            handle = await world.deliver(payload, id=payload)
+        await world.finish(("a", "b"), OSError())
+        for payload in "ac":
+            await world.deliver(payload, id=payload)
+        await world.finish(("a", "c"))
+        await world.ambient.inspector.retry(handle.id)
+        await world.settle()
+        await world.finish_all()
+    assert world.started == [("a", "b"), ("a", "c"), ("a", "b")]
+
+
 async def test_batch_with_retry(start):
     async with start(batch=Batch(max_wait=1), retry=Retry(2, 5, jitter=0)) as world:
         await world.submit_all(1, 2)

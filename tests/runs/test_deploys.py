@@ -181,7 +181,7 @@ async def test_a_batch_does_not_repeat_its_steps_when_batching_changes(system, b
         await system.wait(5)
         await system.stop(old)
         new = await system.start(charge, "q", **after)
-        await new.signal("go")
+        await new.signal("go"), await new.signal("go")  # one at a time, each member waits for one
         assert "restore the option" in await system.error_of(handle)
         await system.stop(new)
         await (await system.start(charge, "q", **before)).inspector.retry(handle.id)

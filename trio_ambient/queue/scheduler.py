@@ -210,7 +210,9 @@ class Scheduler:
         run.attempts_lost_to_crashes += ending.lost_to_crash
         if state in FINAL:
             if state == DEAD and run.rerun_failed:
-                run.rerun_failed = self._may_be_delivered_again(run)
+                # A new run for its id would repeat its steps, which a retry of this one keeps.
+                entries = self._table.entries_of(run) if run.has_entries else ()
+                run.rerun_failed = not any(entry.may_have_acted for entry in entries)
                 if run.rerun_failed:
                     self._table.forget_triggers(run)
             self._trees.close(run, state, now, run.stop or ending.note)
@@ -448,11 +450,6 @@ class Scheduler:
             if has_crashed:
                 note_not_undone(run, f"its steps: {ending.error}")
         self._trees.go_on_closing(run, now)
-
-    def _may_be_delivered_again(self, dead: RunState) -> bool:
-        """A new run would repeat its steps. One for a batch's member would strand the others."""
-        entries = self._table.entries_of(dead) if dead.has_entries else ()
-        return dead.size == 1 and not any(entry.may_have_acted for entry in entries)
 
     def _mark_as_mislabelled(self, run: RunState) -> None:
         self._totals.mislabelled = spanning(self._totals.mislabelled, [run.accepted_at])

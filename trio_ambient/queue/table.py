@@ -249,7 +249,7 @@ class RunTable(Protocol):
         """Let the ids of this run's triggers be delivered again."""
 
     def recall_triggers(self, run: RunState) -> bool:
-        """Undo ``forget_triggers``. False, with no change, if one has been delivered again."""
+        """Undo ``forget_triggers``. False, with no change, if all have been delivered again."""
 
     def add_failure(self, run: RunState, failure: FailedAttempt) -> None: ...
 

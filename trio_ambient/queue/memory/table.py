@@ -145,7 +145,7 @@ class MemoryTable:
 
     def recall_triggers(self, run: RunState) -> bool:
         identities = _identities_of(run)
-        if any(identity in self._remembered for identity in identities):
+        if all(identity in self._remembered for identity in identities):
             return False
         for identity in identities:
             self._remember(identity, run.id)

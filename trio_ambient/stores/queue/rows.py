@@ -346,10 +346,11 @@ class TriggerRows:
     def recall(self, run: RunState) -> bool:
         select = "SELECT id, source FROM ambient_run_triggers WHERE run = ?"
         self._look_up(identities := set(self._tx.all(select, run.number)))()
-        for runs in map(self._originals.__getitem__, identities):
+        others = [self._originals[identity] for identity in identities]
+        for runs in others:
             runs.pop(run.id, None)
-            if runs and (not self._per_tenant() or _first_of_tenant(runs, run)):
-                return False
+        if all(runs and (not self._per_tenant() or _first_of_tenant(runs, run)) for runs in others):
+            return False
         self._tx.run(_SET_REMEMBERED, True, run.number)
         for identity in identities:
             self._originals[identity][run.id] = tenant_name(run.tenant)
