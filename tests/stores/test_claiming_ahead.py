@@ -5,6 +5,7 @@ import trio
 
 from tests.journal.system import System
 from trio_ambient import Throttle
+from trio_ambient.stores.queue.consumer import StoreConsumer
 
 
 class Quick:
@@ -40,6 +41,20 @@ async def test_quick_runs_are_claimed_ahead_and_still_start_in_order(system):
         await system.result_of(handles[-1])
     assert sorted(handler.started) == list(range(400))
     assert all(abs(payload - place) < 4 for place, payload in enumerate(handler.started))
+
+
+async def test_a_slow_store_is_not_taken_for_slow_runs(system, monkeypatch):
+    take = StoreConsumer._take
+
+    async def take_slowly(*arguments):
+        await trio.sleep(0.06)
+        return await take(*arguments)
+
+    monkeypatch.setattr(StoreConsumer, "_take", take_slowly)
+    async with system:
+        _, handler, _ = await under_way(system)
+        await system.wait(2)
+    assert len(handler.started) > 2 * 4 * 2 / 0.06  # twice what four at a time could do
 
 
 async def test_nothing_is_claimed_ahead_under_a_throttle(system):

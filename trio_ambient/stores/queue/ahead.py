@@ -30,6 +30,10 @@ class Pace:
         self._move_on()
         self._in_this += 1
 
+    def extend_period(self) -> None:
+        """All slots have been waiting for the store, which is no sign of slow runs."""
+        self._period_ends = max(self._period_ends, trio.current_time())
+
     def runs_ahead(self) -> int:
         self._move_on()
         is_quick = self._before and self._before + self._in_last >= _RUNS_AS_EVIDENCE
@@ -59,12 +63,12 @@ class ClaimsAhead:
         self.ready: deque[Claim] = deque()
         self._is_allowed, self._has_work = is_allowed, has_work
         self._claim, self._give_back, self._on_change = claim, give_back, on_change
-        self._pace = Pace()
+        self.pace = Pace()
         self._asleep = trio.lowlevel.ParkingLot()
         self._arrival: trio.Event | None = None  # of the claim that is under way
 
     def count_ending(self) -> None:
-        self._pace.count()
+        self.pace.count()
         if self._asleep and (self.is_on or self._runs_wanted()):
             self._asleep.unpark()
 
@@ -109,5 +113,5 @@ class ClaimsAhead:
                     await self._asleep.park()
 
     def _runs_wanted(self) -> int:
-        wanted = self._pace.runs_ahead()
+        wanted = self.pace.runs_ahead()
         return wanted if wanted and self._is_allowed() else 0

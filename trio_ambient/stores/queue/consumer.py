@@ -341,6 +341,8 @@ class StoreConsumer(Consumer):
         self._leases.being_claimed.add(lease)
         try:
             claims = await self._take(lease, limit, alone, only)
+            if claims and not self._counters.running:
+                self._ahead.pace.extend_period()
             isolation.count(len(claims))
             self._leases.held.update(claims)
         finally:
