@@ -8,6 +8,7 @@ from trio_ambient import (
     FunctionTool,
     LlmAgent,
     SequentialAgent,
+    ToolError,
     current_run,
 )
 from trio_ambient.testing import ScriptedModel
@@ -64,7 +65,24 @@ async def test_finished_steps_are_not_repeated(stored, deploy):
         await stored.stop(old)
         await (new := await stored.start(after(log), "q")).signal("confirmed")
         assert blamed in await stored.error_of(handle)
+        await new.inspector.retry(handle.id)  # with no rollback
+        assert blamed in await stored.error_of(handle)
         await stored.stop(new)
         await (await stored.start(agent, "q")).inspector.retry(handle.id)
         assert await stored.result_of(handle) == "booked"
     assert log == ["charge"]
+
+
+async def test_the_model_hears_of_a_replay_that_fails_with_no_work_at_stake(system):
+    is_open = [True, False]
+
+    async def book(city: str):
+        """Book a room."""
+        if not is_open.pop(0):
+            raise ToolError("the hotel has closed")
+        await current_run().sleep("think it over", 10)
+
+    agent = LlmAgent("desk", model := ScriptedModel(BOOK, "sorry"), tools=[book])
+    async with system:
+        assert await system.result_of(await (await system.start(agent)).submit("go")) == "sorry"
+    assert "the hotel has closed" in repr(model.requests[-1].contents[-1])

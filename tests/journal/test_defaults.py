@@ -10,7 +10,7 @@ from uuid import UUID, uuid4
 import attrs
 import pytest
 
-from trio_ambient import FailRun, FunctionCall, LlmAgent, Retry, current_run
+from trio_ambient import FailRun, FunctionCall, LlmAgent, Retry, Runner, current_run
 from trio_ambient.testing import ScriptedModel
 
 from .system import Log, System
@@ -168,6 +168,25 @@ async def test_a_result_that_has_gained_a_generated_field_keeps_it(stored):
         await new.signal("deployed")
         await stored.result_of(handle)
     assert len(log) == 1
+
+
+async def test_calls_that_share_an_id_keep_their_own_arguments(system):
+    pytest.importorskip("pydantic")
+    seen = []
+
+    async def order(line: Line):
+        """Order a line."""
+        seen.append(line.ref)
+
+    async def handler(trigger):
+        for session, line in enumerate([{}, {}, {"ref": str(GIVEN)}]):
+            model = ScriptedModel(FunctionCall("order", {"line": line}, "call_0"), "ok")
+            runner = Runner(LlmAgent("a", model, tools=[order]), app_name="app")
+            await runner.invoke("user", str(session), "go", emit=current_run().emit)
+
+    async with system:
+        await system.result_of(await (await system.start(handler)).submit(None))
+    assert len(set(seen)) == 3 and seen[2] == GIVEN
 
 
 async def test_a_tool_that_is_replayed_gets_the_same_arguments(system):

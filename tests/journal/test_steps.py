@@ -314,13 +314,12 @@ async def test_deadlines_inside_a_step_and_around_the_agent_are_fine(system):
         await system.result_of(await ambient.submit(None))
 
 
-@pytest.mark.parametrize("has_charged", [True, False])
-async def test_a_dead_letter_is_delivered_again_only_if_that_repeats_no_step(system, has_charged):
+@pytest.mark.parametrize("is_undone", [True, False])
+async def test_a_dead_letter_is_delivered_again_only_if_that_repeats_no_step(system, is_undone):
     log, source = Log(), Manual()
 
     async def handler(trigger):
-        if has_charged:
-            await current_run().step("charge", log.do, "charge")
+        await current_run().step("charge", log.do, "charge", undo=log.undo if is_undone else None)
         await current_run().step("mail", log.fail, "mail", 1)
 
     async with system:
@@ -328,9 +327,9 @@ async def test_a_dead_letter_is_delivered_again_only_if_that_repeats_no_step(sys
         for _ in range(2):
             await source.send(None, id="same")
             await system.wait(5)
-        if has_charged:
+        if not is_undone:
             assert log == ["charge", "mail"]
             [dead] = (await ambient.inspector.find_runs()).runs
             await ambient.inspector.retry(dead.id)
             await system.result_of(ambient.handle(dead.id))
-    assert log == ["charge"] * has_charged + ["mail", "mail"]
+    assert log == ["charge", "mail", *["undo charge", "charge"] * is_undone, "mail"]

@@ -166,16 +166,21 @@ async def test_a_worker_with_no_batch_gives_each_member_to_its_handler(system):
 
 
 @pytest.mark.parametrize("began_whole", [True, False])
-async def test_a_batch_does_not_repeat_its_steps_when_batching_changes(system, began_whole):
+@pytest.mark.parametrize("as_child", [False, True])
+async def test_a_batch_does_not_repeat_work_when_batching_changes(system, began_whole, as_child):
     log, batch = Log(), {"batch": Batch(2)}
 
     async def charge(given):
         for each in given if isinstance(given, tuple) else [given]:
-            await current_run().step(f"charge {each.payload}", log.do, each.payload)
+            if as_child:
+                await current_run().call(f"charge {each.payload}", each.payload, to=bank)
+            else:
+                await current_run().step(f"charge {each.payload}", log.do, each.payload)
         await current_run().wait_for("go")
 
     before, after = (batch, {}) if began_whole else ({}, batch)
     async with system:
+        bank = await system.start(lambda trigger: log.do(trigger.payload), "bank")
         handle, _ = await backlog(system, ["a1", "a2"], **batch)
         old = await system.start(charge, "q", **before)
         await system.wait(5)
@@ -189,13 +194,13 @@ async def test_a_batch_does_not_repeat_its_steps_when_batching_changes(system, b
     assert log == ["a1", "a2"]
 
 
-async def test_a_poll_repeats_nothing_when_tenants_are_added_or_removed(system):
+async def test_a_poll_repeats_nothing_when_tenants_are_added_changed_or_removed(system):
     async def fetch(cursor):
         return [TriggerEvent("orders", "a1", id="1001")], None
 
     handler = Handler()
     async with system:
-        for tenants in (None, Tenants(first_letter), None):
+        for tenants in (None, Tenants(first_letter), Tenants(lambda each: each.payload), None):
             source = PollSource("orders", fetch, every=10)
             worker = await system.start(handler, "q", sources=source, tenants=tenants)
             await system.wait(15)

@@ -93,12 +93,17 @@ class Classifier:
     def _without_filters(self) -> "Classifier":
         return attrs.evolve(self, accept=None, signal=None)
 
-    def tenant_of(self, trigger: TriggerEvent) -> str | None:
-        """For a source that remembers ids by itself, since each tenant's are its own."""
+    def tenant_of(self, trigger: TriggerEvent) -> tuple[str, str] | None:
+        """For a source that remembers ids by itself: a digest of the function, and the tenant."""
         if self.tenant is not None and self.payload is not Any:
             with suppress(BadPayload):
                 trigger = as_kind(trigger, self.payload)
-        return _name_if_any(self.tenant, trigger)
+        tenant = _name_if_any(self.tenant, trigger)
+        return None if tenant is None else (self._tenant_function, tenant)
+
+    @cached_property
+    def _tenant_function(self) -> str:
+        return hashlib.blake2s(ascii(_code_of(self.tenant)).encode(), digest_size=8).hexdigest()
 
     def classify(self, run: RunState, refuses: bool = False) -> bool:
         """Label the run, or return false if it is filtered out or is a ``signal``.

@@ -82,9 +82,9 @@ class Entry(NamedTuple):
         return self.has_undo and not self.undone and self.status != FORGOTTEN
 
     @property
-    def may_have_acted(self) -> bool:
-        """Whether it is a step or a child that must not simply be started again."""
-        is_work = self.kind in (STEP, CHILD) and self.status != FORGOTTEN
+    def stands(self) -> bool:
+        """Whether it is a step or a child that has taken effect, or may have, and is not undone."""
+        is_work = self.kind in (STEP, CHILD) and self.status != FORGOTTEN and not self.undone
         return is_work and (self.status == DONE or not self.repeatable)
 
     def written_at(self, now: float) -> "Entry":

@@ -209,12 +209,8 @@ class Scheduler:
         run.attempts -= not costs_attempt
         run.attempts_lost_to_crashes += ending.lost_to_crash
         if state in FINAL:
-            if state == DEAD and run.rerun_failed:
-                # A new run for its id would repeat its steps, which a retry of this one keeps.
-                entries = self._table.entries_of(run) if run.has_entries else ()
-                run.rerun_failed = not any(entry.may_have_acted for entry in entries)
-                if run.rerun_failed:
-                    self._table.forget_triggers(run)
+            if state == DEAD and not run.has_undo:
+                self._allow_redelivery(run)
             self._trees.close(run, state, now, run.stop or ending.note)
             return
         if run.is_mislabelled and not run.open_children:
@@ -449,7 +445,16 @@ class Scheduler:
             note_not_undone(run, *ending.not_undone)
             if has_crashed:
                 note_not_undone(run, f"its steps: {ending.error}")
+            if run.ending == DEAD:
+                self._allow_redelivery(run)
         self._trees.go_on_closing(run, now)
+
+    def _allow_redelivery(self, dead: RunState) -> None:
+        """Unless a new run for its id would repeat work, which a retry of this one keeps."""
+        if dead.rerun_failed and dead.has_entries:
+            dead.rerun_failed = not any(entry.stands for entry in self._table.entries_of(dead))
+        if dead.rerun_failed:
+            self._table.forget_triggers(dead)
 
     def _mark_as_mislabelled(self, run: RunState) -> None:
         self._totals.mislabelled = spanning(self._totals.mislabelled, [run.accepted_at])

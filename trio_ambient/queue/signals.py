@@ -9,7 +9,7 @@ from ..values import checked_size, to_json
 _MAX_TEXT = 1000
 
 NO_TENANT = object()
-"""As a signal's tenant. ``None`` would not do, since that is also one that was forgotten."""
+"""As a signal's tenant. ``None`` means that the caller left it out, perhaps by mistake."""
 
 SignalName = tuple[str | None, str]
 """A tenant, and a name within it."""

@@ -9,7 +9,7 @@ import json
 import typing
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from datetime import date, datetime
+from datetime import date, timedelta
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -20,11 +20,12 @@ from ..values import as_data, is_model, structure, to_json
 from .journal import Journal
 
 _PLAIN_FACTORIES = (None, dataclasses.MISSING, list, dict, set, tuple, frozenset)
+_A_MOMENT = timedelta(seconds=5)
 
 
 class _Field(NamedTuple):
     name: str
-    has_factory: bool
+    factory: Callable[[], object] | None  # of a default that may vary
     is_shown: bool  # one that is kept out of the `repr` may be a secret
 
 
@@ -68,25 +69,25 @@ def _places(value: Any, twin: Any, path: str, seen: set[int]) -> Iterator[_Place
         return
     seen.add(id(value))
     kind: Any = type(value)
-    parts: list[tuple[object, object, object, bool]] = []
+    parts: list[tuple[object, object, object, Callable[[], object] | None]] = []
     assign: Any = getattr(value, "__setitem__", None)
     if fields := _fields_of(kind):
         assign = partial(object.__setattr__, value)  # it may be frozen, or have validators
         parts = [
-            (name, getattr(value, name, None), getattr(twin, name, None), has_factory)
-            for name, has_factory, is_shown in fields
+            (name, getattr(value, name, None), getattr(twin, name, None), factory)
+            for name, factory, is_shown in fields
             if is_shown
         ]
     elif isinstance(value, dict) and value.keys() == twin.keys():
-        parts = [(key, item, twin[key], False) for key, item in value.items()]
+        parts = [(key, item, twin[key], None) for key, item in value.items()]
     elif isinstance(value, list | tuple) and len(value) == len(twin):
-        parts = [(index, item, twin[index], False) for index, item in enumerate(value)]
-    for key, part, its_twin, has_factory in parts:
+        parts = [(index, item, twin[index], None) for index, item in enumerate(value)]
+    for key, part, its_twin, factory in parts:
         below, its_kind = f"{path}/{key!r}", typing.cast(Any, type(part))
         if isinstance(part, dict | list | tuple) or _fields_of(its_kind):
             yield from _places(part, its_twin, below, seen)
         elif assign is not None:
-            may_vary = _differ(part, its_twin) or (has_factory and _is_coarse_time(part))
+            may_vary = _differ(part, its_twin) or _is_present_time(part, factory)
             yield _Place(below, part, may_vary, partial(assign, key))
 
 
@@ -98,9 +99,12 @@ def _differ(one: object, other: object) -> bool:
     return one is not other and (one != other) is True  # an array's `!=` gives an array
 
 
-def _is_coarse_time(value: object) -> bool:
+def _is_present_time(value: object, factory: Callable[[], Any] | None) -> bool:
     """Such as today's date, which differs only in a later attempt."""
-    return not value.microsecond if isinstance(value, datetime) else isinstance(value, date)
+    if factory is not None and isinstance(value, date):
+        with suppress(TypeError):  # the factory takes arguments, or gives something else
+            return bool(abs(factory() - value) < _A_MOMENT)
+    return False
 
 
 @lru_cache(maxsize=1024)
@@ -109,7 +113,7 @@ def _generates_defaults(kind: Any) -> bool:
     for each in found:  # grows as we go
         inner = [*typing.get_args(each), getattr(each, "__supertype__", None)]
         if isinstance(cls := typing.get_origin(each) or each, type):
-            if any(field.has_factory for field in _fields_of(typing.cast(Any, cls))):
+            if any(field.factory for field in _fields_of(typing.cast(Any, cls))):
                 return True
             inner += _annotations_of(cls)
         found += [hint for hint in inner if hint not in found]
@@ -133,4 +137,7 @@ def _fields_of(kind: Any) -> list[_Field]:
         found = [(f.name, f.default_factory, f.repr) for f in dataclasses.fields(kind)]
     else:
         found = []
-    return [_Field(name, made not in _PLAIN_FACTORIES, bool(shown)) for name, made, shown in found]
+    return [
+        _Field(name, None if made in _PLAIN_FACTORIES else made, bool(shown))
+        for name, made, shown in found
+    ]

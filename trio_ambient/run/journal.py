@@ -88,6 +88,12 @@ class Journal:
     def has_unsaved(self) -> bool:
         return bool(self._unsaved)
 
+    def work_that_stands(self) -> Iterator[tuple[str, Entry]]:
+        """Each such step or child, with the key of its call."""
+        yield from ((key, entry) for key, entry in self.entries.items() if entry.stands)
+        for key, children in self.children.items():
+            yield from ((key, child) for child in children.by_index.values() if child.stands)
+
     def put(self, entry: Entry) -> None:
         """It is saved with the next commit."""
         self._keep(entry)

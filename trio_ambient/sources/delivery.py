@@ -49,7 +49,7 @@ async def deliver_or_dead_letter(
     return await deliver(stand_in, commit=commit)
 
 
-def tenant_of(deliver: Deliver, trigger: TriggerEvent) -> str | None:
+def tenant_of(deliver: Deliver, trigger: TriggerEvent) -> tuple[str, str] | None:
     return deliver.tenant_of(trigger) if isinstance(deliver, Intake) else None
 
 

@@ -179,16 +179,16 @@ class _ReportedIds:
 
 
 def _keys_of(item: object, deliver: Deliver) -> list[str]:
-    """For its id; and with a tenant, for that id in any tenant and in this one."""
+    """For its id; and with a tenant, for that id under this tenant function and in this tenant."""
     if not isinstance(item, TriggerEvent):
         return []
     tenant = tenant_of(deliver, item)
-    endings: list[list[object]] = [[]] if tenant is None else [[], [None], [tenant]]
+    endings = [()] if tenant is None else [(), tenant[:1], tenant]
     return [_digest([item.source, item.id, *ending]) for ending in endings]
 
 
 def _was_reported(keys: list[str], known: set[str]) -> bool:
-    """An id that was reported before a deploy added ``tenants``, or removed it, stays so."""
+    """An id that was reported before a deploy added, changed or removed ``tenants`` stays so."""
     match [key in known for key in keys]:
         case [at_all, to_any_tenant, to_this_tenant]:
             return to_this_tenant if to_any_tenant else at_all

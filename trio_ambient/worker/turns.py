@@ -289,15 +289,10 @@ def handler_work(handler: Callable[[Any, Any], Any], agent: object, batched: boo
 
 def _check_same_batching(run: Run, batched: bool) -> None:
     """The members of a batch that are handled one at a time each have steps of their own."""
-    entries = run._journal.entries.values() if run._attempt.run.has_entries else ()
-    for entry in entries:
-        if (
-            entry.may_have_acted
-            and not entry.undone
-            and entry.scope.startswith(f">{_MEMBER} ") == batched
-        ):
+    for key, _ in run._journal.work_that_stands() if run._attempt.run.has_entries else ():
+        if key.startswith(f">{_MEMBER} ") == batched:
             raise final_error(
                 "run.step_changed",
-                f"this batch took the step {entry.name!r} {'without' if batched else 'with'} "
-                "`batch`, so it would repeat that: restore the option and retry this run",
+                f"this batch did some work {'without' if batched else 'with'} `batch`, which it "
+                "would now repeat: restore the option and retry this run",
             )

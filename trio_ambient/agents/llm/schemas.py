@@ -20,7 +20,8 @@ import typing_extensions
 from pydantic.json_schema import GenerateJsonSchema
 
 from ...run.defaults import generates_defaults, keep_defaults
-from ...run.parts import current_part, run_under_way
+from ...run.follow_ups import default_id
+from ...run.parts import run_under_way
 from ..agent import Context
 from .json_text import parse_answer, parse_json
 from .tools import ToolContext, ToolError
@@ -106,9 +107,10 @@ class Signature:
 
     def bind(self, args: Mapping[str, Any], ctx: ToolContext) -> dict[str, Any]:
         """The function's keyword arguments, or a ``ToolError`` that names each bad one."""
-        values, run, part = self._values(args), run_under_way(), current_part()
-        if run is not None and part is not None and generates_defaults(self._model):
-            keep_defaults(run._journal, part.path, values, self._values(args))
+        values, run = self._values(args), run_under_way()
+        if run is not None and generates_defaults(self._model):
+            name = default_id(run, f"arguments of {self.name}", args)  # a part may bind several
+            keep_defaults(run._journal, name, values, self._values(args))
         return values | dict.fromkeys(self._context_names, ctx)
 
     def spelled_out(self, args: Mapping[str, Any]) -> dict[str, Any]:

@@ -237,18 +237,25 @@ async def run_tool(ctx: Context, tools: Tools, result: ToolResult) -> None:
 
 
 def _lost_progress(call: FunctionCall, error: BaseException) -> FailRun | None:
-    """For a replay that failed on its way. A model that heard only of that would call again."""
+    """Fails the run if a replay ended before it came to work that the call had finished.
+
+    Told only of the error, the model would call the tool again, and that work would be repeated.
+    """
     if (run := run_under_way()) is None or not run._attempt.run.has_entries:
         return None
-    part = current_part()
-    path = part.path if part else ""
-    line = run._replay.lines.get(f"{path.removesuffix(f'>{call.id}')}>{call.id}")
-    missed = (each for each in line.unreached.values() if not each.concurrent) if line else ()
-    if (entry := next(iter(missed), None)) is None:
+    path = part.path if (part := current_part()) else ""
+    prefix = f"{path.removesuffix(f'>{call.id}')}>{call.id}#"
+    missed = (
+        run._journal.entries.get(key, entry)
+        for key, entry in run._journal.work_that_stands()
+        if key.startswith(prefix) and key not in run._replay.reached
+    )
+    # An honest failure may cut short another task, or come before an earlier attempt's clean-up.
+    if all(each.concurrent or (each.optional and not each.may_change) for each in missed):
         return None
     failure = FailRun(
-        f"a replay of tool {call.name!r} failed before it came to {entry.name!r} again: if a "
-        "deploy has changed the tool, roll that back and retry this run"
+        f"a replay of tool {call.name!r} failed before it came to a step that it had finished. "
+        "If a deploy has changed the tool, roll that back. Then retry this run"
     )
     failure.__cause__ = error
     return failure
