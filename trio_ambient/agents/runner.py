@@ -26,6 +26,7 @@ from .locks import SessionTurn
 from .questions import record_question
 from .state_replay import ReplayedState
 from .stream import EventStream
+from .teams.steps import path_of
 from .turn import Emit, Turn
 from .undoing import note_undone_calls, note_what_was_undone
 
@@ -204,15 +205,14 @@ class Runner:
 
 def _check_same_agent(ctx: Context, run: Run) -> None:
     """Progress is kept under its agent's name, so under another all would be done again."""
-    is_own_turn = ctx.invocation_id == run.id and ctx.agent is getattr(
-        run._host.owner, "agent", None
-    )
+    own_agent = getattr(run._host.owner, "agent", None)
+    is_own_turn = ctx.invocation_id == run.id and ctx.agent is own_agent
     if not is_own_turn or ctx.agent._starts_from_the_top or run._search is not None:
         return
     paths = [path for path, step in ctx._turn.progress.steps().items() if step.open_calls]
     members = (each.scope[1:].partition(">")[0] for each in run._journal.entries.values())
     for path in (*paths, *(each for each in members if "@1/" in each)):
-        if not f"{path}/".startswith(f"{ctx.agent.name}@1/"):
+        if not f"{path}/".startswith(f"{path_of(ctx)}/"):
             began = path.partition("@1")[0]
             raise final_error(
                 "run.step_changed",

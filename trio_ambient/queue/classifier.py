@@ -70,8 +70,7 @@ class Classifier:
         parts = [*map(_code_of, functions), limits, flow.throttle, flow.batch, flow.debounce]
         if not (flow.compares_triggers or any(parts)):
             return ""
-        spelled = ascii([*parts, flow.compares_triggers])
-        return hashlib.blake2s(spelled.encode(), digest_size=8).hexdigest()
+        return _digest_of([*parts, flow.compares_triggers])
 
     def relabelled(self, run: RunState) -> RunState:
         """A copy of an accepted run, with the labels that these options give it. None is dropped.
@@ -103,7 +102,7 @@ class Classifier:
 
     @cached_property
     def _tenant_function(self) -> str:
-        return hashlib.blake2s(ascii(_code_of(self.tenant)).encode(), digest_size=8).hexdigest()
+        return _digest_of(_code_of(self.tenant))
 
     def classify(self, run: RunState, refuses: bool = False) -> bool:
         """Label the run, or return false if it is filtered out or is a ``signal``.
@@ -174,6 +173,10 @@ def checked_priority(seconds: object) -> float | None:
         raise ValueError(f"a priority is a finite number of seconds, not {seconds!r}")
     # Clamped, since a huge priority would round away the differences between arrival times.
     return float(max(-_MAX_HEAD_START, min(seconds, _MAX_HEAD_START)))
+
+
+def _digest_of(options: object) -> str:
+    return hashlib.blake2s(ascii(options).encode(), digest_size=8).hexdigest()
 
 
 def _code_of(fn: OfTrigger | None) -> object:

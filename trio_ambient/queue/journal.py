@@ -112,8 +112,9 @@ def after_dead_letter(entry: Entry) -> Entry:
     if entry.kind in (FOLLOW_UP, ROUND, UNDONE_PART, DEFAULTS) or entry.status == FORGOTTEN:
         return entry
     if entry.kind == CHILD:
-        stands = entry.status == DONE and not entry.undone
-        return entry if stands else entry._replace(status=FAILED, cancelled=True, has_undo=False)
+        if entry.stands:
+            return entry
+        return entry._replace(status=FAILED, cancelled=True, has_undo=False)
     timed_out = entry.kind == SIGNAL and entry.value is None
     # A call is put together again from its children, some of which may have been undone.
     if entry.status != DONE or entry.undone or timed_out or entry.kind in (CALL, MAP, UNDO):

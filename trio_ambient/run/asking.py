@@ -8,7 +8,6 @@ from contextvars import ContextVar
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-import attrs
 import trio
 
 from ..events.ids import random_uuid
@@ -55,36 +54,25 @@ async def ask(run: "Run", question: Any, timeout: float | timedelta) -> Any:
 
 
 async def _ask_until_closed(call: Call, question: Any, timeout: float) -> Approval:
+    def keep_question(asked: ApprovalState) -> None:
+        """As it was asked, since a deploy may have changed its class's fields."""
+        nonlocal question
+        question = json.loads(asked.question or "null")
+
     run, entry = call.run, call.entry
     place = f"{run.id}/{entry.digest}/{entry.key.rpartition('#')[2]}"
     if (rounds := run._journal.entries.get(f"round {entry.scope}")) is not None:
         place += f" in round {rounds.size + 1}"
     while True:
         if call.entry.approval is not None:
-            question = await _wait_for_decision(call, call.entry.approval, question)
+            until = call.entry.until or 0.0
+            await run._waits.wait(approval_wait(call.entry.approval, until, call, keep_question))
         approval, until = await request_approval(run, place, timeout=timeout, question=question)
         if (record := on_question.get()) is not None:
             await record(approval)
         if approval.status != OPEN:
             return approval
         await call.start(approval=approval.id, until=until)
-
-
-async def _wait_for_decision(call: Call, approval_id: str, question: Any) -> Any:
-    """Gives the question as it was asked, since a deploy may have changed its class's fields."""
-    wait = approval_wait(approval_id, call.entry.until or 0.0, call)
-
-    def came_at(news: News) -> float | None:
-        nonlocal question
-        question = json.loads(_state_in(news, approval_id).question or "null")
-        return wait.came_at and wait.came_at(news)
-
-    await call.run._waits.wait(attrs.evolve(wait, came_at=came_at))
-    return question
-
-
-def _state_in(news: News, approval_id: str) -> ApprovalState:
-    return next(each for each in news.approvals if each.id == approval_id)
 
 
 def start_new_round(run: "Run", path: str) -> None:
@@ -98,9 +86,16 @@ def start_new_round(run: "Run", path: str) -> None:
             journal.put(entry)
 
 
-def approval_wait(approval_id: str, until: float, call: Call | None = None) -> Wait:
+def approval_wait(
+    approval_id: str,
+    until: float,
+    call: Call | None = None,
+    on_state: Callable[[ApprovalState], None] | None = None,
+) -> Wait:
     def came_at(news: News) -> float | None:
-        state = _state_in(news, approval_id)
+        state = next(each for each in news.approvals if each.id == approval_id)
+        if on_state is not None:
+            on_state(state)
         return None if state.status == OPEN else state.decided_at or min(until, news.now)
 
     return Wait("approval", until, came_at, call=call)

@@ -40,7 +40,7 @@ def run_to_submit(
     if id is None:
         id = default_id(caller, queue, payload, fields := content_fields(queue, payload))
         if fields is not None:
-            caller._fields_to_record[id.removeprefix(f"{caller.id}/")] = fields
+            caller._fields_to_record[key_in(caller, id)] = fields
     run, parent = submitted_run(kept, id, priority), caller._attempt.run.parent
     run.submitted_by = [caller.id, *(parent.ancestors if parent else ())]
     return run
@@ -110,9 +110,14 @@ def note_sent(caller: "Run", key: str, fields: Fields | None, run_id: str | None
     caller._journal.put(entry)
 
 
+def key_in(caller: "Run", own_id: str) -> str:
+    """The key of the entry for an id that ``default_id`` gave."""
+    return own_id.removeprefix(f"{caller.id}/")
+
+
 def _key_of(caller: "Run", queue: Queue, run: RunState) -> str:
     id = str(run.triggers[0].id)
-    return id.removeprefix(f"{caller.id}/") if id.startswith(caller.id) else f"id {queue.name} {id}"
+    return key_in(caller, id) if id.startswith(caller.id) else f"id {queue.name} {id}"
 
 
 async def put_unclassified(queue: Queue, runs: Sequence[RunState], due: Due) -> list[RunHandle]:

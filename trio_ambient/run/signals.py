@@ -16,7 +16,7 @@ from ..queue.records import as_date
 from ..queue.signals import SignalQuery, SignalState
 from ..values import to_json
 from .calls import Call, check_may_begin, digest_of
-from .follow_ups import content_fields, default_id, note_sent
+from .follow_ups import content_fields, default_id, key_in, note_sent
 from .parts import run_under_way
 from .waits import Wait, checked_duration, checked_time
 
@@ -48,11 +48,10 @@ async def send_signal(queue: Queue, signal: SignalState, payload: object) -> Non
     if (caller := run_under_way()) is not None:
         if signal.id is None:
             fields = content_fields(f"!{[queue.name, signal.name, signal.tenant]}", payload)
-            signal = signal._replace(
-                id=(id := default_id(caller, f"!{queue.name}", signal, fields))
-            )
+            id = default_id(caller, f"!{queue.name}", signal, fields)
+            signal = signal._replace(id=id)
             if fields is not None:
-                note_sent(caller, id.removeprefix(f"{caller.id}/"), fields)
+                note_sent(caller, key_in(caller, id), fields)
         if caller._is_repeating():
             await trio.lowlevel.checkpoint()
             return
