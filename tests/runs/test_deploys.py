@@ -2,6 +2,8 @@
 
 import random
 from collections import Counter
+from datetime import UTC, datetime
+from functools import partial
 
 import pytest
 import trio
@@ -22,6 +24,8 @@ from trio_ambient import (
     current_run,
 )
 from trio_ambient.testing import ScriptedModel
+
+LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
 
 
 @pytest.fixture
@@ -268,6 +272,23 @@ async def test_a_run_hears_its_old_tenant_only_until_there_are_tenants_again(sys
         await queue.signal("go", "another's", tenant="a")
         await queue.signal("go", "its own", tenant="b")
         assert await system.result_of(handle) == ["a sender that lags", "its own"]
+
+
+async def test_erasing_a_run_takes_the_signals_of_its_former_tenant_that_it_waited_for(system):
+    async with system:
+        await backlog(system, ["b1"], hear_twice, tenants=Tenants(lambda each: "a"))
+        await system.store.queue("q").signal("go", "private", tenant="a")
+        worker = await system.start(hear_twice, "q", tenants=Tenants(first_letter))
+        await system.wait(5)
+        system.start_soon(partial(system.store.erase, tenant="b"))
+        await system.wait(60)
+        await system.stop(worker)
+
+        async def look_back(trigger):
+            return await current_run().wait_for("go", timeout=1, since=LONG_AGO)
+
+        worker = await system.start(look_back, "q", tenants=Tenants(first_letter))
+        assert await system.result_of(await worker.submit("a1")) is None
 
 
 async def parent_of_a_sleeper(trigger):

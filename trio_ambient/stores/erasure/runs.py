@@ -48,6 +48,12 @@ class FoundRun(NamedTuple):
     ancestors: Sequence[str]
     has_journal: bool
     is_open: bool
+    heard_tenants: set[str | None]
+
+
+def tenants_heard_by(run: RunState) -> set[str | None]:
+    """A child keeps its parent's tenant even in a queue whose signals have none."""
+    return {None, run.tenant, *(tenant for tenant, _ in run.heard_tenants)}
 
 
 def queues_named(tx: Transaction, queue: str | None) -> list[QueueName]:
@@ -215,7 +221,8 @@ def _found(row: Row) -> FoundRun:
     run, queue = rows.run_of(row), readable(row[-1])
     ancestors = run.parent.ancestors if run.parent else ()
     is_open = run.state not in FINAL
-    return FoundRun(run.number, run.id, queue, run.tenant, ancestors, run.has_journal, is_open)
+    labels = (run.number, run.id, queue, run.tenant, ancestors)
+    return FoundRun(*labels, run.has_journal, is_open, tenants_heard_by(run))
 
 
 def _pauses() -> Iterator[float]:

@@ -18,7 +18,7 @@ from ..queue.erasures import Match
 from ..queue.rows import NEVER, QueueName
 from ..text import name
 from .paging import in_queue, pages
-from .runs import FoundRun, find
+from .runs import FoundRun, find, tenants_heard_by
 
 _SIGNALS = """
 SELECT sent_at, bytes, body FROM ambient_signals WHERE queue = ? AND sent_at > ?
@@ -87,7 +87,7 @@ async def _audience_of(database: Database, queue: QueueName) -> _Audience:
     audience = _Audience({}, set())
 
     def note(run: RunState) -> bool:
-        for tenant in {None, *(each for each, _ in run.heard_tenants)}:
+        for tenant in tenants_heard_by(run):
             earliest = audience.since.get(tenant, math.inf)
             audience.since[tenant] = min(earliest, run.first_signal_time)
         return run.has_entries
@@ -99,24 +99,19 @@ async def _audience_of(database: Database, queue: QueueName) -> _Audience:
     return audience
 
 
-def _tenants_heard_by(tenant: str | None) -> set[str | None]:
-    """A child keeps its parent's tenant even in a queue whose signals have none."""
-    return {tenant, None}
-
-
 def _marked_if_among(names: set[SignalName], signal: SignalState) -> SignalState:
     return signal._replace(is_erased=True) if (signal.tenant, signal.name) in names else signal
 
 
 async def _names_awaited(database: Database, runs: Sequence[FoundRun]) -> set[SignalName]:
-    def read(tenants: dict[int, str | None], tx: Transaction) -> set[SignalName]:
+    def read(tenants: dict[int, set[str | None]], tx: Transaction) -> set[SignalName]:
         waits = [(n, json.loads(body)) for n, body in tx.all(_WAITS, list(tenants))]
-        names = {(tenants[n], each) for n, entry in waits for each in entry.get("names", ())}
-        return {(heard, each) for tenant, each in names for heard in _tenants_heard_by(tenant)}
+        names = ((n, each) for n, entry in waits for each in entry.get("names", ()))
+        return {(tenant, each) for n, each in names for tenant in tenants[n]}
 
     names: set[SignalName] = set()
     for page in pages([run for run in runs if run.has_journal], 64):
-        names |= await database.read(partial(read, {run.number: run.tenant for run in page}))
+        names |= await database.read(partial(read, {run.number: run.heard_tenants for run in page}))
     return names
 
 
