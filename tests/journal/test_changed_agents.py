@@ -43,6 +43,12 @@ def team(log, name="team"):
     return SequentialAgent(name, [FunctionAgent("clerk", lambda ctx: charge_and_wait(log))])
 
 
+def team_of(log, *names):
+    """Those members, and then one that waits."""
+    members = [FunctionAgent(name, lambda ctx: Log().do("done")) for name in names]
+    return SequentialAgent("team", [*members, *team(log).sub_agents])
+
+
 def one_desk(log):
     return desk(log, BOOK, "booked")
 
@@ -52,6 +58,11 @@ DEPLOYS = {
     "a parameter added": (one_desk, lambda log: desk(log, BOOK, with_nights=True), "tool 'book'"),
     "an agent renamed": (one_desk, lambda log: desk(log, BOOK, name="help"), "agent 'desk'"),
     "an agent in a team": (one_desk, lambda log: SequentialAgent("t", [one_desk(log)]), "'desk'"),
+    "a member put first": (
+        lambda log: team_of(log, "draft"),
+        lambda log: team_of(log, "check", "draft"),
+        "'check' comes before 'draft'",
+    ),
     "a team renamed": (team, lambda log: team(log, "crew"), "agent 'team'"),
 }
 

@@ -2,18 +2,19 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable
-from itertools import chain, repeat
+from itertools import chain, product, repeat
 
 import trio
 
 from ..._containment import run_contained
 from ..._nursery import open_plain_nursery
 from ...errors import Defer
-from ...run.parts import Part, new_part
+from ...run.journal import final_error
+from ...run.parts import Part, new_part, undo_search
 from ...run.steering import steering_error
 from ..agent import Agent, Context
 from ..progress import StepProgress
-from .steps import by_name, finish, run_step
+from .steps import by_name, finish, path_of, run_step
 
 
 class _Team(Agent):
@@ -130,6 +131,7 @@ class ParallelAgent(_Team):
 
 
 async def _in_order(ctx: Context, agents: Iterable[Agent]) -> StepProgress:
+    _check_same_order(ctx)
     output = None
     for agent in agents:
         step = await run_step(ctx, agent, ctx.input if output is None else output)
@@ -138,3 +140,18 @@ async def _in_order(ctx: Context, agents: Iterable[Agent]) -> StepProgress:
         if step.escalated or not step.finished:
             return StepProgress(output, escalated=step.escalated, finished=step.finished)
     return StepProgress(output, finished=True)
+
+
+def _check_same_order(ctx: Context) -> None:
+    """A member that a deploy has put before a finished one would run after it."""
+    steps, newcomer = ctx._turn.progress.steps(), None
+    for its_round, agent in product((1, 2), ctx.agent.sub_agents):
+        step = steps.get(f"{path_of(ctx)}/{agent.name}@{its_round}")
+        if step is None or not step.last_at:
+            newcomer = newcomer or agent
+        elif newcomer and step.finished and undo_search() is None:
+            raise final_error(
+                "run.step_changed",
+                f"{newcomer.name!r} comes before {agent.name!r}, which this run has finished: "
+                "restore the team's members and retry this run",
+            )
