@@ -10,7 +10,7 @@ from uuid import UUID, uuid4
 import attrs
 import pytest
 
-from trio_ambient import FailRun, FunctionCall, LlmAgent, Retry, Runner, current_run
+from trio_ambient import FailRun, FunctionCall, FunctionTool, LlmAgent, Retry, Runner, current_run
 from trio_ambient.testing import ScriptedModel
 
 from .system import Log, System
@@ -202,3 +202,26 @@ async def test_a_tool_that_is_replayed_gets_the_same_arguments(system):
     async with system:
         await system.result_of(await (await system.start(agent)).submit("go"))
     assert seen == [seen[0]] * 2
+
+
+async def test_an_approved_tool_is_undone_with_the_defaults_that_were_approved(system):
+    pytest.importorskip("pydantic")
+    log = Log()
+
+    async def order(line: Line):
+        """Order a line."""
+        await current_run().step("charge", log.do, str(line.ref), undo=log.undo)
+        await current_run().wait_for("shipped")
+
+    model = ScriptedModel(FunctionCall("order", {"line": {}}))
+    agent = LlmAgent("a", model, tools=[FunctionTool(order, needs_approval=True)])
+    async with system:
+        handle = await (ambient := await system.start(agent)).submit("go")
+        await system.wait(5)
+        [approval] = await ambient.approvals()
+        await approval.approve()
+        await system.wait(5)
+        await handle.cancel()
+        assert (await system.end_of(handle)).not_undone == ()
+    ref = approval.args["line"]["ref"]
+    assert log == [ref, f"undo {ref}"]

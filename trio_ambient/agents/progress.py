@@ -13,7 +13,7 @@ from ..errors import AmbientError
 from ..events import Event, FunctionCall
 from ..run.parts import undo_search
 from .approval_events import ApprovalHistory, is_approval_event
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, GatedCall
 from .index import SessionIndex, starts_to_await
 
 _UNDONE = "trio_ambient_undone"
@@ -48,6 +48,7 @@ class StepProgress:
     awaited: set[str] = attrs.field(factory=set)  # the calls that a later turn must answer
     calls: list[FunctionCall] = attrs.field(factory=list)  # of the last reply that had any
     all_calls: list[FunctionCall] = attrs.field(factory=list)
+    gated: dict[str, GatedCall] = attrs.field(factory=dict)  # of those, also once they have ended
     checkpoint: Checkpoint | None = None
     branch: str | None = None
     # The positions in the session of its first and its last event.
@@ -72,6 +73,8 @@ class StepProgress:
         checkpoint = Checkpoint.read(event)
         if checkpoint or event.finish_reason or event.error_code or event.function_responses():
             self.checkpoint = checkpoint
+        if checkpoint:
+            self.gated |= checkpoint.gated
         self.escalated |= event.actions.escalate
         self.transfer_to = event.actions.transfer_to_agent or self.transfer_to
         if event.node_info and path in event.node_info.output_for:

@@ -82,8 +82,10 @@ class ModelLoop:
         """Replay the tools that have steps to undo, and no others."""
 
         async def replay(call: FunctionCall) -> None:
-            result = ToolResult(call, args=self._progress.approvals().edited_args.get(call.id))
-            await run_tool(self._ctx, self._tools, result)
+            args = self._progress.approvals().edited_args.get(call.id)
+            if args is None and (gated := step.gated.get(call.id or "")):
+                args = gated["args"]  # as they were approved, with any generated defaults
+            await run_tool(self._ctx, self._tools, ToolResult(call, args=args))
 
         step = self._progress.step(self._path)
         calls = {call.id: call for call in step.all_calls if call.id}
